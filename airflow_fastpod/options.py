@@ -1,0 +1,113 @@
+"""The `[fastpod]` options. This one declaration feeds the parser, Airflow's config list and the manual."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from airflow_fastpod.errors import ConfigError, suggest
+
+SECTION = "fastpod"
+NUMA_POLICIES = ("single-numa-node", "restricted", "best-effort")
+BOOLEANS = {
+    **dict.fromkeys(("true", "t", "1", "yes", "on"), True),
+    **dict.fromkeys(("false", "f", "0", "no", "off"), False),
+}
+_DNS_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
+
+T = TypeVar("T")
+
+
+def _option(default: T, description: str, *, choices: tuple[str, ...] = (), least: int = 0) -> T:
+    return field(default=default, metadata={"description": description, "choices": choices, "least": least})
+
+
+@dataclass(frozen=True)
+class Options:
+    inplace_merge: bool = _option(
+        True,
+        "Build pods in place from a cached template. False builds each pod with the provider's own "
+        "immutable code; all else stays.",
+    )
+    max_concurrent_requests: int = _option(
+        64, "Most calls in flight to the API server. Shrinks by itself while the server answers 429.", least=1
+    )
+    max_requests_per_second: float = _option(
+        0.0, "Most creates, deletes and patches a second, for shared control planes. 0 means no cap."
+    )
+    resync_period: float = _option(
+        300.0, "Seconds between full comparisons of slots, pods and task rows. 0 turns them off."
+    )
+    skip_completed: bool = _option(True, "Remember finished pods, and drop further events for them.")
+    wait_for_quota: bool = _option(
+        True,
+        "Hold a task whose pod a full ResourceQuota refuses, with its look-alikes, until there is room. "
+        "False lets [kubernetes_executor] task_publish_max_retries decide, as stock does.",
+    )
+    max_unschedulable_per_shape: int = _option(
+        0,
+        "Hold a pod's look-alikes while this many of them are marked Unschedulable. 0 means no cap, "
+        "which is what autoscalers need.",
+    )
+    sidecar_grace_period: float = _option(10.0, "Seconds that sidecars may outlive the task's container.")
+    numa_profile: str = _option(
+        "none",
+        "The NUMA-aware software in the cluster that worker pods are prepared for.",
+        choices=("none", "topology-aware", "volcano", "koordinator", "nri"),
+    )
+    numa_pods: str = _option(
+        "exclusive",
+        "Which pods get the NUMA profile: those that hold exclusive resources, all, or only those whose "
+        "task asks for it.",
+        choices=("exclusive", "all", "none"),
+    )
+    numa_policy: str = _option(
+        "single-numa-node", "The NUMA policy, translated for each profile.", choices=NUMA_POLICIES
+    )
+    numa_scheduler_name: str = _option(
+        "", "The scheduler that NUMA pods are sent to. Empty means the profile's usual one."
+    )
+
+    @classmethod
+    def read(cls, lookup: Callable[[str], str | None]) -> Options:
+        """Parse the text that `lookup` gives for each option's name. Empty text means the default."""
+        values = {}
+        for option in fields(cls):
+            # Airflow's parser leaves inline comments and quotes in the value.
+            text = re.sub(r"(^|\s)[#;].*", "", lookup(option.name) or "").strip().strip("\"'")
+            if text:
+                values[option.name] = _parse(option.name, text, type(option.default), option.metadata)
+        return cls(**values)
+
+
+def _parse(name: str, text: str, kind: type, rules: Mapping[str, Any]) -> Any:
+    lowered = text.lower()
+    value: Any = None
+    if kind is bool:
+        value, allowed = BOOLEANS.get(lowered), "True or False"
+    elif rules["choices"]:
+        choice = lowered.replace("_", "-")
+        value, allowed = choice if choice in rules["choices"] else None, ", ".join(rules["choices"])
+    elif kind is str:
+        value, allowed = lowered if _DNS_NAME.fullmatch(lowered) else None, "letters, digits, '-' and '.'"
+    else:
+        allowed = f"a {'whole ' if kind is int else ''}number, {rules['least']} or more"
+        try:
+            number = kind(text)
+            value = number if math.isfinite(number) and number >= rules["least"] else None
+        except (ValueError, OverflowError):
+            pass
+    if value is None:
+        raise ConfigError(f"[{SECTION}] {name} cannot be {text[:80]!r}. Allowed: {allowed}.")
+    return value
+
+
+def unknown_option_warnings(names: Iterable[str]) -> list[str]:
+    known = [option.name for option in fields(Options)]
+    return [
+        f"[{SECTION}] {name} is not an option, and is ignored.{suggest(name, known)}"
+        for name in sorted(set(names) - set(known))
+    ]

@@ -1,0 +1,1 @@
+"""Builds worker pods. The only I/O here is reading template files."""

@@ -1,0 +1,42 @@
+"""The provider's declaration. Airflow loads it while it is still importing itself, so it imports no Airflow."""
+
+from __future__ import annotations
+
+from dataclasses import Field, fields
+from typing import Any
+
+from airflow_fastpod import __version__
+from airflow_fastpod.options import SECTION, Options
+
+EXECUTOR_PATH = "airflow_fastpod.FastPodKubernetesExecutor"
+_TYPE_NAMES = {bool: "boolean", int: "integer", float: "float", str: "string"}
+
+
+def get_provider_info() -> dict[str, Any]:
+    return {
+        "package-name": "airflow-fastpod",
+        "name": "FastPod",
+        "description": "A fast drop-in replacement for the KubernetesExecutor",
+        "versions": [__version__],
+        "executors": [EXECUTOR_PATH],
+        # Without this key Airflow 3.2+ adds the inherited `kubernetes` group twice, and every command fails.
+        "cli": ["airflow_fastpod.commands.airflow_commands"],
+        "config": {
+            SECTION: {
+                "description": "Options of FastPodKubernetesExecutor, beside those in [kubernetes_executor].",
+                "options": {option.name: _declare(option) for option in fields(Options)},
+            }
+        },
+    }
+
+
+def _declare(option: Field[Any]) -> dict[str, Any]:
+    choices = option.metadata["choices"]
+    return {
+        "description": option.metadata["description"]
+        + (f" One of: {', '.join(choices)}." if choices else ""),
+        "version_added": "0.1.0",
+        "type": _TYPE_NAMES[type(option.default)],
+        "example": None,
+        "default": f"{option.default:g}" if isinstance(option.default, float) else str(option.default),
+    }
