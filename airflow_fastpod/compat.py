@@ -171,3 +171,18 @@ def current_rows_only(task_instance_table: Any) -> list[Any]:
     """Airflow 3.4 keeps past tries in the same table."""
     column = task_instance_table.c.get("working_set")
     return [] if column is None else [column.is_(True)]
+
+
+@cache
+def ids_are_uuids(task_instance_table: Any) -> bool:
+    """Before Airflow 3.2 the id column holds text."""
+    try:
+        return task_instance_table.c.id.type.python_type is not str
+    except NotImplementedError:
+        return False
+
+
+def uuid_identity(key: Hashable) -> tuple[dict[str, str], dict[str, str]]:
+    """The label and the annotation that stock adds to a pod where keys are UUIDs, from Airflow 3.4."""
+    names = import_module("airflow.providers.cncf.kubernetes.executors.kubernetes_executor_types")
+    return {names.TASK_INSTANCE_ID_LABEL: str(key)}, {names.TASK_INSTANCE_ID_ANNOTATION: str(key)}

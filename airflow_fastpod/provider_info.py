@@ -33,8 +33,7 @@ def get_provider_info() -> dict[str, Any]:
 def _declare(option: Field[Any]) -> dict[str, Any]:
     choices = option.metadata["choices"]
     return {
-        "description": option.metadata["description"]
-        + (f" One of: {', '.join(choices)}." if choices else ""),
+        "description": option.metadata["description"] + (f" One of: {', '.join(choices)}." if choices else ""),
         "version_added": "0.1.0",
         "type": _TYPE_NAMES[type(option.default)],
         "example": None,

@@ -104,9 +104,7 @@ class _Mould:
         _check_trackable(metadata, owner)
         args = _encode(identity.args) if self._gap else b""
         body = b"".join((b'{"metadata":', _encode(metadata), self._before_args, args, self._after_args))
-        return BuiltPod(
-            metadata["namespace"], metadata["name"], body, self._shape, self._placed_alone, self._note
-        )
+        return BuiltPod(metadata["namespace"], metadata["name"], body, self._shape, self._placed_alone, self._note)
 
 
 class PodBuilder:
@@ -142,9 +140,7 @@ class PodBuilder:
         if self.options.inplace_merge:
             pod = self._merge(clone(template.pod), recipe.override, identity, image)
         else:
-            pod = stock.construct(
-                clone(template.pod), recipe.override, identity, self.defaults.namespace, image
-            )
+            pod = stock.construct(clone(template.pod), recipe.override, identity, self.defaults.namespace, image)
             mend_labels(pod.metadata.labels)
         self._run_hook(pod)
         # The pod has its identity already, and what the hook made of it stands.
@@ -169,9 +165,7 @@ class PodBuilder:
                 labels=dict(identity.labels),
                 annotations=dict(identity.annotations),
             ),
-            spec=V1PodSpec(
-                containers=[V1Container(name="base", image=image, args=list(identity.args), env=[marker])]
-            ),
+            spec=V1PodSpec(containers=[V1Container(name="base", image=image, args=list(identity.args), env=[marker])]),
         )
         return merge_into(merge_into(template, worker), clone(override))
 

@@ -49,9 +49,7 @@ def _merge_metadata(base: Any, client: Any) -> None:
 
 def _merge_spec(base: Any, client: Any) -> None:
     if base.containers and client.containers:
-        client.containers = [
-            _merge_container(*pair) for pair in zip_longest(base.containers, client.containers)
-        ]
+        client.containers = [_merge_container(*pair) for pair in zip_longest(base.containers, client.containers)]
     if compat.MERGES_INIT_CONTAINERS_BY_NAME and base.init_containers and client.init_containers:
         client.init_containers = _merge_by_name(base.init_containers, client.init_containers)
     else:
@@ -85,7 +83,7 @@ def _append(base: Any, client: Any, name: str) -> None:
 
 
 def _fill_gaps(base: Any, client: Any) -> None:
-    names = compat.stored_fields(type(base))
+    names = compat.stored_fields(base.__class__)
     own = client.__dict__
     for key, inherited in base.__dict__.items():
         if inherited is not None and key in names and not own[key]:

@@ -18,7 +18,7 @@ _NOTHING_KNOWN: Mapping[int, Any] = {}
 def clone(value: T) -> T:
     """A deep copy, several times quicker than `copy.deepcopy`."""
     original: Any = value
-    kind = type(original)
+    kind: Any = type(original)
     result: Any
     if kind in _SCALARS:
         return value
@@ -39,7 +39,7 @@ def clone(value: T) -> T:
 
 def to_wire(value: Any, known: Mapping[int, Any] = _NOTHING_KNOWN) -> Any:
     """What the client would send for `value`. `known` has ready answers by `id`, which the result shares."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _SCALARS:
         return value
     if (ready := known.get(id(value))) is not None:

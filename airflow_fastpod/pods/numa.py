@@ -105,9 +105,7 @@ def _koordinator(policy: str, resources: PodResources, pod: Wire) -> _Keys:
     if not resources.pinned_cpus:
         keys.shortfall = _not_pinned(resources)
     elif resources.total_requests["cpu"] % 1000:
-        keys.shortfall = (
-            "No CPUs are pinned: Koordinator needs the pod's CPU requests to add up to a whole number."
-        )
+        keys.shortfall = "No CPUs are pinned: Koordinator needs the pod's CPU requests to add up to a whole number."
     elif not pod["spec"].get("priorityClassName"):
         keys.shortfall = "No CPUs are pinned: Koordinator needs a priorityClassName such as koord-prod."
     else:

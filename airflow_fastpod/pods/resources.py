@@ -103,11 +103,7 @@ class PodResources:
         guaranteed = self.qos_class == "Guaranteed"
         return any(
             not is_native(name)
-            or (
-                guaranteed
-                and amount > 0
-                and (is_memory(name) or (name == "cpu" and container.whole_cpus > 0))
-            )
+            or (guaranteed and amount > 0 and (is_memory(name) or (name == "cpu" and container.whole_cpus > 0)))
             for container in self.containers
             for name, amount in container.requests.items()
         )

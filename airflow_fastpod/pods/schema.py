@@ -22,8 +22,7 @@ _EXPECTED = {"int": "a whole number", "bool": "true or false"}
 def _fields(model_class: Any) -> dict[str, tuple[str, str]]:
     """Each key that the client reads for this model, mapped to the field's wire name and type."""
     by_attribute = {
-        name: (wire_name, model_class.openapi_types[name])
-        for name, wire_name in model_class.attribute_map.items()
+        name: (wire_name, model_class.openapi_types[name]) for name, wire_name in model_class.attribute_map.items()
     }
     by_wire_name = {field[0]: field for field in by_attribute.values()}
     return {**by_attribute, **by_wire_name} if compat.PYDANTIC_MODELS else by_wire_name
@@ -78,9 +77,7 @@ class PodReader:
         self._constructor.flatten_mapping(node)
         for key, _ in node.value:
             if not isinstance(key, yaml.ScalarNode):
-                raise self._fault(
-                    key, f"{where} has a key that is not text; is a {{{{ placeholder }}}} left?"
-                )
+                raise self._fault(key, f"{where} has a key that is not text; is a {{{{ placeholder }}}} left?")
         return list({key.value: (key, value) for key, value in node.value}.values())
 
     def _model(self, node: yaml.Node, model_class: type, where: str) -> Wire:
@@ -111,9 +108,7 @@ class PodReader:
             return [self._value(item, item_type, f"{where}[{index}]") for index, item in items]
         if value_type:
             return {
-                key.value: ""
-                if value.tag == NULL_TAG
-                else self._value(value, value_type, f"{where}.{key.value}")
+                key.value: "" if value.tag == NULL_TAG else self._value(value, value_type, f"{where}.{key.value}")
                 for key, value in self._entries(node, where)
             }
         if declared[0].isupper():

@@ -1,0 +1,152 @@
+"""Reads and checks all configuration once, because a later look-up could reach the database."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from airflow import settings as airflow_settings
+from airflow.configuration import conf as global_conf
+from kubernetes.client import V1DeleteOptions
+from msgspec.structs import replace
+
+from airflow_fastpod import compat
+from airflow_fastpod.errors import ConfigError
+from airflow_fastpod.lifecycle.records import Policy
+from airflow_fastpod.messages import Configure, Timings
+from airflow_fastpod.options import SECTION, Options, unknown_option_warnings
+from airflow_fastpod.pods.builder import Defaults
+from airflow_fastpod.redaction import explain
+
+_STOCK = "kubernetes_executor"
+_HONOURED_REQUEST_ARGS = {"_request_timeout", "_headers", "timeout_seconds"}
+
+
+@dataclass(frozen=True)
+class Settings:
+    options: Options
+    defaults: Defaults
+    policy: Policy
+    launcher: Configure
+    mutation_hook: Any
+    sweep_period: float
+    job_silence: float  # after which Airflow takes a scheduler for dead
+    logs_task_metadata: bool
+    warnings: list[str]
+
+    @classmethod
+    def read(cls, executor: Any, timings: Timings) -> Settings:
+        """Raises ConfigError."""
+        conf, kube = compat.executor_conf(executor), executor.kube_config
+        options = Options.read(lambda name: conf.get(SECTION, name, fallback=None))
+        request_args = kube.kube_client_request_args or {}
+        job_silence = global_conf.getfloat("scheduler", "scheduler_health_check_threshold")
+        lease = min(timings.lease, job_silence / 2)
+        timings = replace(
+            timings,
+            lease=lease,
+            row_recheck=min(timings.row_recheck, lease / 3),
+            call_deadline=_request_timeout(request_args) or timings.call_deadline,
+        )
+        namespaces = _watched_namespaces(kube)
+        excluded = _stock_text(conf, "pod_launch_failure_excluded_container_reasons")
+        return cls(
+            options=options,
+            defaults=Defaults(kube.kube_namespace, kube.kube_image, kube.pod_template_file, namespaces),
+            policy=Policy(
+                job=int(executor.job_id) if str(executor.job_id).isdecimal() else None,
+                delete_pods=kube.delete_worker_pods,
+                delete_failed_pods=kube.delete_worker_pods_on_failure,
+                sidecar_grace=options.sidecar_grace_period,
+                relaunches=_retries(conf, "pod_launch_failure_retries"),
+                no_relaunch_reasons=frozenset(_words(excluded.split(","))),
+                fatal_waiting_reasons=frozenset(_words(kube.worker_pod_pending_fatal_container_state_reasons)),
+                timings=timings,
+            ),
+            launcher=Configure(
+                owner=executor._make_safe_label_value(str(executor.job_id)),
+                namespaces=namespaces,
+                max_concurrent_requests=options.max_concurrent_requests,
+                max_requests_per_second=options.max_requests_per_second,
+                skip_completed=options.skip_completed,
+                wait_for_quota=options.wait_for_quota,
+                quota_retries=_retries(conf, "task_publish_max_retries"),
+                max_unschedulable=options.max_unschedulable_per_shape,
+                delete_options=_delete_options(kube.delete_option_kwargs),
+                headers={str(name): str(value) for name, value in (request_args.get("_headers") or {}).items()},
+                watch_seconds=int(request_args.get("timeout_seconds") or 0) or None,
+                tcp_keepalive=_tcp_keepalive(),
+                timings=timings,
+            ),
+            mutation_hook=airflow_settings.pod_mutation_hook if compat.has_mutation_hook() else None,
+            sweep_period=global_conf.getfloat("scheduler", "orphaned_tasks_check_interval", fallback=300.0),
+            job_silence=job_silence,
+            logs_task_metadata=global_conf.getboolean(_STOCK, "logs_task_metadata", fallback=False),
+            warnings=_warnings(compat.team_name(executor), request_args),
+        )
+
+
+def _words(items: list[str] | None) -> list[str]:
+    return [item.strip() for item in items or () if item.strip()]
+
+
+def _watched_namespaces(kube: Any) -> tuple[str, ...]:
+    if not kube.multi_namespace_mode:
+        return (kube.kube_namespace,)
+    return tuple(dict.fromkeys(_words(kube.multi_namespace_mode_namespace_list))) or ("",)
+
+
+def _stock_text(conf: Any, name: str) -> str:
+    return str(conf.get(_STOCK, name, fallback=compat.NEWEST_DEFAULTS.get(name, "0")))
+
+
+def _retries(conf: Any, name: str) -> int:
+    text = _stock_text(conf, name).strip()
+    if text != "-1" and not text.isdecimal():
+        raise ConfigError(f"[{_STOCK}] {name} cannot be {text!r}. Allowed: a whole number, or -1 for no limit.")
+    return int(text)
+
+
+def _request_timeout(request_args: dict[str, Any]) -> float | None:
+    given = request_args.get("_request_timeout")
+    parts: Any = given if isinstance(given, list | tuple) else [given]
+    if not all(part is None or (isinstance(part, int | float) and part > 0) for part in parts):
+        raise ConfigError(
+            f"[{_STOCK}] kube_client_request_args: _request_timeout cannot be {given!r}. "
+            "Allowed: a number of seconds, or a pair of them."
+        )
+    return None if None in parts else sum(parts)
+
+
+def _delete_options(keywords: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return dict(compat.sanitize(V1DeleteOptions(**keywords)))
+    except (TypeError, ValueError) as error:
+        allowed = ", ".join(V1DeleteOptions.attribute_map)
+        raise ConfigError(f"[{_STOCK}] delete_option_kwargs: {explain(error)}. Allowed: {allowed}.") from None
+
+
+def _tcp_keepalive() -> tuple[int, int, int] | None:
+    if not global_conf.getboolean(_STOCK, "enable_tcp_keepalive"):
+        return None
+    idle, interval, count = (global_conf.getint(_STOCK, f"tcp_keep_{part}") for part in ("idle", "intvl", "cnt"))
+    return idle, interval, count
+
+
+def _warnings(team: str | None, request_args: dict[str, Any]) -> list[str]:
+    prefix = f"AIRFLOW__{f'{team.upper()}___' if team else ''}{SECTION.upper()}__"
+    names = [name.removeprefix(prefix).lower() for name in os.environ if name.startswith(prefix)]
+    section = f"{team}={SECTION}" if team else SECTION
+    if global_conf.has_section(section):
+        names += global_conf.options(section)
+    warnings = unknown_option_warnings(name.removesuffix("_cmd").removesuffix("_secret") for name in names)
+    warnings += [
+        f"The section [{name}] is ignored. Did you mean [{SECTION}]?"
+        for name in global_conf.sections()
+        if name != SECTION and name.lower().replace("_", "").replace("-", "") in (SECTION, "airflowfastpod")
+    ]
+    return warnings + [
+        f"[{_STOCK}] kube_client_request_args: {name} is ignored."
+        for name in sorted(request_args.keys() - _HONOURED_REQUEST_ARGS)
+    ]

@@ -1,0 +1,148 @@
+"""The commands and their arguments, for both `fastpod` and `airflow fastpod`.
+
+Airflow loads this for every one of its commands, so each command's code is imported only when it is run.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from airflow_fastpod.errors import FastPodError
+
+SCENARIOS = ("build", "burst", "distance", "backlog", "quota", "scheduler", "scale", "tuning")
+_SANDBOX_MODULES = {"asyncpg", "filelock", "matplotlib", "psutil", "psycopg2", "rattler"}
+
+
+class Command(NamedTuple):
+    name: str
+    help: str
+    arguments: dict[str, dict[str, Any]]
+
+    def run(self, arguments: argparse.Namespace) -> None:
+        """Exits with the command's status: 0 if all is well, 1 for a finding, 2 if it could not do its work."""
+        try:
+            status = import_module(f"airflow_fastpod.cli.{self.name}").run(arguments)
+        except ModuleNotFoundError as error:
+            if error.name not in _SANDBOX_MODULES:
+                raise
+            status = _fail(f'{error.name} is missing. Install the sandbox extra: pip install ".[sandbox]"')
+        except FastPodError as error:
+            status = _fail(str(error))
+        except KeyboardInterrupt:
+            status = 130
+        except BrokenPipeError:  # as under `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            status = 141
+        raise SystemExit(status)
+
+
+def _fail(message: str) -> int:
+    print(f"fastpod: {message}", file=sys.stderr)
+    return 2
+
+
+def _at_least(least: int) -> Any:
+    def whole_number(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be a whole number, {least} or more")
+        return int(text)
+
+    return whole_number
+
+
+def _flag(text: str) -> dict[str, Any]:
+    return {"action": "store_true", "help": text}
+
+
+def _value(metavar: str, text: str, **more: Any) -> dict[str, Any]:
+    return {"metavar": metavar, "help": text, **more}
+
+
+_JSON = {"--json": _flag("print JSON instead of text")}
+_TEMPLATE = {"--template": _value("FILE", "use this pod template instead of the configured one")}
+_DAGS = {
+    "--dags": _value("FOLDER", "read DAGs from here instead of [core] dags_folder"),
+    "--dag": _value("DAG_ID", "only this DAG's tasks"),
+}
+
+COMMANDS = (
+    Command(
+        "demo",
+        "Run DAGs through the executor on an embedded cluster",
+        {
+            "--dags": _value("FOLDER", "run these DAGs instead of the examples"),
+            "--keep": _flag("leave the Airflow UI up until Ctrl-C"),
+            "--timeout": _value("SECONDS", "give up on the runs after this long (900)", type=_at_least(1), default=900),
+        },
+    ),
+    Command(
+        "bench",
+        "Compare the executor with stock on an embedded cluster",
+        {
+            "--template": _value("FILE", "use this pod template instead of the heavy sample"),
+            "--latency": _value("MS", "put the API server this far away in every scenario", type=_at_least(0)),
+            "--full": _flag("larger loads, more repeats, and the scale and tuning scenarios"),
+            "--only": _value(
+                "SCENARIO",
+                f"run only these: {', '.join(SCENARIOS)}",
+                nargs="+",
+                type=str.lower,
+                choices=SCENARIOS,
+            ),
+            "--repeats": _value("N", "rounds of each scenario", type=_at_least(1)),
+            "--output": _value("PATH", "write PATH.json and PATH.png (fastpod-bench)", default="fastpod-bench"),
+            "--show": _value("FILE", "print and chart saved results instead of measuring"),
+        },
+    ),
+    Command("doctor", "Check this installation, and say how to mend each fault", {**_TEMPLATE, **_JSON}),
+    Command(
+        "diff",
+        "Build every task's pod both ways, and show any difference from stock",
+        {**_DAGS, **_TEMPLATE, "--dry-run": _flag("also submit each distinct pod as a dry run"), **_JSON},
+    ),
+    Command(
+        "numa",
+        "Show why a pinned task does or does not fit each node",
+        {
+            **_DAGS,
+            "--dag": _value("DAG_ID", "judge this DAG's tasks instead of the worker template"),
+            **_TEMPLATE,
+            "--kubeconfig": _value("FILE", "use this file instead of your usual credentials"),
+            "--context": _value("NAME", "use this context of the kubeconfig"),
+            "--foreign-pods": _value(
+                "MODE",
+                "the scheduler's foreignPodsDetect: all (the default), none or only-exclusive",
+                type=str.lower,
+                choices=("all", "none", "only-exclusive"),
+                default="all",
+            ),
+            "--fingerprint": _value(
+                "METHOD",
+                "which pods the fingerprint covers: auto (the default), all or only-exclusive",
+                type=str.lower,
+                choices=("auto", "all", "only-exclusive"),
+                default="auto",
+            ),
+            **_JSON,
+        },
+    ),
+)
+
+
+def airflow_commands() -> list[Any]:
+    from airflow.cli.cli_config import ActionCommand, Arg, GroupCommand
+
+    subcommands = [
+        ActionCommand(
+            name=command.name,
+            help=command.help,
+            func=command.run,
+            args=[Arg((flag,), **settings) for flag, settings in command.arguments.items()],
+        )
+        for command in COMMANDS
+    ]
+    return [GroupCommand(name="fastpod", help="Check, compare and try out airflow-fastpod", subcommands=subcommands)]

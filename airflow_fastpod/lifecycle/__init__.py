@@ -1,0 +1,1 @@
+"""What becomes of each launch. No I/O here, and the time is passed in."""
