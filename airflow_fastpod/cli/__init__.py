@@ -1,0 +1,1 @@
+"""The `fastpod` commands, one module each. `commands.py` declares their arguments."""

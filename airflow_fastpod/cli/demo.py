@@ -1,0 +1,134 @@
+"""`fastpod demo`: real DAGs through the executor, on the embedded cluster."""
+
+from __future__ import annotations
+
+import argparse
+import time
+from collections import Counter
+from pathlib import Path
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+
+from airflow_fastpod.cli import output
+from airflow_fastpod.errors import FastPodError
+from airflow_fastpod.provider_info import EXECUTOR_PATH
+from airflow_fastpod.sandbox.cluster import Cluster
+from airflow_fastpod.sandbox.installation import Installation, TaskResult, example_dags
+from airflow_fastpod.sandbox.postgres import Postgres, query
+from airflow_fastpod.sandbox.processes import Program, Workspace, interrupt_on_termination
+
+_NAMESPACE = "airflow"
+_GOOD_STATES = ("success", "skipped", "removed")
+_FINAL_STATES = (*_GOOD_STATES, "failed", "upstream_failed")
+_CLEAN_UP_SECONDS = 30
+
+
+def run(arguments: argparse.Namespace) -> int:
+    folder = Path(arguments.dags).absolute() if arguments.dags else example_dags()
+    if not folder.is_dir():
+        raise FastPodError(f"--dags: {folder} is not a folder.")
+    console = output.console()
+    interrupt_on_termination()
+    with Workspace() as workspace:
+        with console.status("Starting Kubernetes and PostgreSQL") as status:
+            cluster = Cluster(workspace)
+            airflow = _install(workspace, cluster, folder, examples=not arguments.dags)
+            status.update("Setting up Airflow's database, and reading the DAGs")
+            dag_ids = airflow.load_dags()
+            _check_dags(airflow, dag_ids, folder)
+            status.update("Starting Airflow")
+            components = [cluster.start_scheduler(), cluster.start_controllers(), airflow.start_node()]
+            components += [airflow.start_api_server(), airflow.start_scheduler(), airflow.start_triggerer()]
+            if arguments.dags or arguments.keep:  # it runs callbacks and picks up edits, which costs CPU
+                components.append(airflow.start("dag-processor"))
+            airflow.trigger(dag_ids)
+        console.print(f"Running {', '.join(dag_ids)} through {EXECUTOR_PATH}")
+        if arguments.keep:
+            console.print(f"Airflow UI: {airflow.url}  user: admin  password: {airflow.password}")
+        _follow(console, airflow, components, arguments.timeout)
+        succeeded = _report(console, airflow, cluster)
+        if arguments.keep:
+            _keep_running(console, airflow, components)
+    return 0 if succeeded else 1
+
+
+def _install(workspace: Workspace, cluster: Cluster, folder: Path, *, examples: bool) -> Installation:
+    cluster.admin.add_namespace(_NAMESPACE)
+    # The alias also takes tasks that say executor="KubernetesExecutor".
+    settings: dict[str, object] = {"core.dags_folder": folder, "core.executor": f"KubernetesExecutor:{EXECUTOR_PATH}"}
+    if examples:
+        cluster.admin.add_quota(_NAMESPACE, {"requests.ephemeral-storage": "1Gi"})  # for quota_wait.py
+        settings["fastpod.numa_profile"] = "nri"  # for numa_pinned.py; it needs no scheduler of its own
+    return Installation(workspace, cluster, Postgres(workspace).url(), _NAMESPACE, settings)
+
+
+def _check_dags(airflow: Installation, dag_ids: list[str], folder: Path) -> None:
+    if errors := query(airflow.database_url, "SELECT filename, stacktrace FROM import_error ORDER BY 1"):
+        raise FastPodError("\n".join(f"{name} cannot be imported:\n{trace.strip()}" for name, trace in errors))
+    if not dag_ids:
+        raise FastPodError(f"There is no DAG in {folder}.")
+
+
+def _follow(console: Console, airflow: Installation, components: list[Program], timeout: float) -> None:
+    deadline, last_line = time.monotonic() + timeout, ""
+    with Live(console=console, transient=True, auto_refresh=False) as live:
+        while not set(airflow.runs().values()) <= {"success", "failed"}:
+            for component in components:
+                component.check_alive()
+            if time.monotonic() > deadline:
+                console.print(f"The runs did not end within {timeout} s. Raise --timeout to wait longer.", style="red")
+                return
+            tasks = airflow.tasks()
+            line = f"{sum(task.state in _FINAL_STATES for task in tasks)} of {len(tasks)} tasks done"
+            if console.is_terminal:
+                live.update(Group(_progress(tasks), output.text(line)), refresh=True)
+            elif line != last_line:
+                console.print(line)
+            last_line = line
+            time.sleep(0.5)
+
+
+def _progress(tasks: list[TaskResult]) -> Group:
+    table = output.table("DAG", "Progress", "Tasks")
+    for dag_id in dict.fromkeys(task.dag_id for task in tasks):
+        states = Counter(task.state or "waiting" for task in tasks if task.dag_id == dag_id)
+        bar = ProgressBar(total=states.total(), completed=sum(states[state] for state in _FINAL_STATES), width=24)
+        table.add_row(output.text(dag_id), bar, ", ".join(f"{count} {state}" for state, count in states.items()))
+    return Group(table)
+
+
+def _report(console: Console, airflow: Installation, cluster: Cluster) -> bool:
+    tasks = airflow.tasks()
+    table = output.table("DAG", "Task", "Result", "Tries", "Seconds")
+    for task in tasks:
+        name = task.task_id + (f"[{task.map_index}]" if task.map_index >= 0 else "")
+        result = output.text(task.state or "not run", "green" if task.state in _GOOD_STATES else "red")
+        table.add_row(output.text(task.dag_id), output.text(name), result, str(task.tries), f"{task.seconds or 0:.1f}")
+    console.print(table)
+    notes = "SELECT dag_id, task_id, event, extra FROM log WHERE event LIKE 'pod %' ORDER BY id"
+    for dag_id, task_id, event, extra in query(airflow.database_url, notes):
+        console.print(output.text(f"{dag_id}.{task_id}, {event}: {extra}"))
+    bad = [task for task in tasks if task.state not in _GOOD_STATES]
+    for task in bad:
+        if task.state == "failed" and (cause := airflow.last_error(task)):
+            console.print(output.text(f"{task.dag_id}.{task.task_id} raised {cause}"))
+    deadline = time.monotonic() + (0 if bad else _CLEAN_UP_SECONDS)
+    while (left := cluster.admin.count_pods(_NAMESPACE)) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    created = cluster.admin.pod_calls()["POST", 201]
+    summary = f"{len(tasks) - len(bad)} of {len(tasks)} tasks ended as expected. {created} pods created, {left} left."
+    console.print(summary, style="bold red" if bad else "bold green")
+    return not bad and set(airflow.runs().values()) == {"success"}
+
+
+def _keep_running(console: Console, airflow: Installation, components: list[Program]) -> None:
+    console.print(f"The Airflow UI stays at {airflow.url} (admin, {airflow.password}). Press Ctrl-C to stop.")
+    try:
+        while True:
+            for component in components:
+                component.check_alive()
+            time.sleep(1)
+    except KeyboardInterrupt:
+        console.print("Stopping.")

@@ -1,0 +1,95 @@
+"""A small, blocking client with full rights over the embedded cluster."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from typing import Any
+
+import urllib3
+
+from airflow_fastpod.errors import FastPodError
+
+# All that the official Helm chart lets a scheduler do with pods.
+HELM_POD_VERBS = ("create", "list", "get", "patch", "watch", "delete")
+SCHEDULER_ACCOUNT = "system:serviceaccount:airflow:scheduler"
+_RBAC = "/apis/rbac.authorization.k8s.io/v1"
+_REQUEST_COUNT = re.compile(r'^apiserver_request_total\{code="(\d+)"(.*)\} (\S+)$', re.MULTILINE)
+
+
+class AdminError(FastPodError):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Admin:
+    def __init__(self, server: str, ca_file: str, token: str) -> None:
+        self.server, self.ca_file, self.token = server, ca_file, token
+        self._pool = urllib3.PoolManager(ca_certs=ca_file, maxsize=16, retries=urllib3.Retry(2), timeout=120)
+
+    def call(self, method: str, path: str, body: Any = None) -> Any:
+        headers = {
+            "Authorization": f"Bearer {self.token}",
+            "Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json",
+        }
+        payload = None if body is None else json.dumps(body)
+        reply = self._pool.request(method, self.server + path, body=payload, headers=headers)
+        if reply.status >= 300:
+            raise AdminError(reply.status, f"{method} {path}: {reply.data[:600].decode(errors='replace')}")
+        return json.loads(reply.data) if "json" in reply.headers.get("Content-Type", "") else reply.data.decode()
+
+    def pods(self, namespace: str) -> list[Any]:
+        return list(self.call("GET", f"/api/v1/namespaces/{namespace}/pods")["items"])
+
+    def count_pods(self, namespace: str) -> int:
+        page = self.call("GET", f"/api/v1/namespaces/{namespace}/pods?limit=1")
+        return len(page["items"]) + int(page["metadata"].get("remainingItemCount", 0))
+
+    def pod_calls(self) -> Counter[tuple[str, int]]:
+        """How many calls on pods the server has answered, by verb and status. Its own count, dry runs aside."""
+        counts: Counter[tuple[str, int]] = Counter()
+        for code, labels, count in _REQUEST_COUNT.findall(self.call("GET", "/metrics")):
+            if all(label in labels for label in (',resource="pods"', ',subresource=""', ',dry_run=""')):
+                counts[labels.partition('verb="')[2].partition('"')[0], int(code)] += int(float(count))
+        return counts
+
+    def add_namespace(self, name: str, labels: dict[str, str] | None = None) -> None:
+        """A namespace in which the scheduler has the Helm chart's rights, and no more."""
+        self.call("POST", "/api/v1/namespaces", {"metadata": {"name": name, "labels": labels}})
+        self.grant(name)
+
+    def grant(self, namespace: str | None, name: str = "pod-launcher") -> None:
+        kind = "Role" if namespace else "ClusterRole"
+        scope = f"{_RBAC}/namespaces/{namespace}" if namespace else _RBAC
+        rules = [
+            {"apiGroups": [""], "resources": ["pods"], "verbs": HELM_POD_VERBS},
+            {"apiGroups": [""], "resources": ["pods/log"], "verbs": ["get"]},
+        ]
+        self.call("POST", f"{scope}/{kind.lower()}s", {"metadata": {"name": name}, "rules": rules})
+        binding = {
+            "metadata": {"name": name},
+            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": kind, "name": name},
+            "subjects": [{"kind": "User", "name": SCHEDULER_ACCOUNT}],
+        }
+        self.call("POST", f"{scope}/{kind.lower()}bindings", binding)
+
+    def add_node(self, name: str, capacity: dict[str, str], labels: dict[str, str], log_port: int = 1) -> None:
+        status = {
+            "capacity": capacity,
+            "allocatable": capacity,
+            "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
+            "daemonEndpoints": {"kubeletEndpoint": {"Port": log_port}},
+        }
+        self.call("POST", "/api/v1/nodes", {"metadata": {"name": name, "labels": labels}, "status": status})
+
+    def add_quota(self, namespace: str, hard: dict[str, str]) -> None:
+        body = {"metadata": {"name": "quota"}, "spec": {"hard": hard}}
+        self.call("POST", f"/api/v1/namespaces/{namespace}/resourcequotas", body)
+
+    def quota(self, namespace: str, hard: dict[str, str] | None = None) -> dict[str, Any]:
+        """The quota's status, after a change to its limits if one is given."""
+        path = f"/api/v1/namespaces/{namespace}/resourcequotas/quota"
+        reply = self.call("PATCH", path, {"spec": {"hard": hard}}) if hard else self.call("GET", path)
+        return dict(reply["status"])

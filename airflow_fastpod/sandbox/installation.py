@@ -1,0 +1,168 @@
+"""An Airflow installation for the embedded cluster: its settings, its database and its components."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import urllib3
+from cryptography.fernet import Fernet
+
+from airflow_fastpod.provider_info import EXECUTOR_PATH
+from airflow_fastpod.sandbox.cluster import Cluster
+from airflow_fastpod.sandbox.postgres import query
+from airflow_fastpod.sandbox.processes import Program, Workspace, clean_environment, free_port
+
+STOCK_EXECUTOR_PATH = "airflow.providers.cncf.kubernetes.executors.kubernetes_executor.KubernetesExecutor"
+_WORKER_TEMPLATE = {"spec": {"restartPolicy": "Never", "containers": [{"name": "base", "image": "apache/airflow"}]}}
+# Airflow takes seconds to import, so one interpreter runs all the commands of a batch.
+_RUN_COMMANDS = """
+import json, sys
+from airflow.cli.cli_parser import get_parser
+for command in json.loads(sys.argv[1]):
+    sys.argv = ["airflow", *command]
+    arguments = get_parser().parse_args(command)
+    arguments.func(arguments)
+"""
+
+
+def as_environment(settings: Mapping[str, object]) -> dict[str, str]:
+    """From `{"core.parallelism": 8}` to the variables that set it."""
+    return {f"AIRFLOW__{name.replace('.', '__').upper()}": str(value) for name, value in settings.items()}
+
+
+def example_dags() -> Path:
+    packaged = Path(__file__).with_name("dags_examples")
+    return packaged if packaged.is_dir() else Path(__file__).parents[2] / "dags_examples"
+
+
+class TaskResult(NamedTuple):
+    dag_id: str
+    task_id: str
+    map_index: int
+    state: str | None
+    tries: int
+    seconds: float | None
+
+
+class Installation:
+    def __init__(
+        self,
+        workspace: Workspace,
+        cluster: Cluster,
+        database_url: str,
+        namespace: str,
+        settings: Mapping[str, object] | None = None,
+    ) -> None:
+        self._workspace = workspace
+        self._cluster = cluster
+        self.database_url = database_url
+        self.home = workspace.new_folder()
+        self.password = secrets.token_urlsafe(12)
+        self._port = free_port()
+        self.url = f"http://127.0.0.1:{self._port}"
+        (self.home / "dags").mkdir()
+        (self.home / "worker.json").write_text(json.dumps(_WORKER_TEMPLATE))
+        (self.home / "passwords.json").write_text(json.dumps({"admin": self.password}))
+        defaults = {
+            "core.executor": EXECUTOR_PATH,
+            "core.load_examples": False,
+            "core.dags_are_paused_at_creation": False,
+            "core.execution_api_server_url": f"{self.url}/execution/",
+            "core.fernet_key": Fernet.generate_key().decode(),
+            "core.simple_auth_manager_users": "admin:admin",
+            "core.simple_auth_manager_passwords_file": self.home / "passwords.json",
+            "api.base_url": self.url,
+            "api.secret_key": secrets.token_hex(32),
+            "api_auth.jwt_secret": secrets.token_hex(32),
+            "database.sql_alchemy_conn": database_url.replace("postgresql:", "postgresql+psycopg2:"),
+            "scheduler.use_job_schedule": False,
+            "logging.colored_console_log": False,
+            "kubernetes_executor.in_cluster": False,
+            "kubernetes_executor.config_file": cluster.kubeconfig(),
+            "kubernetes_executor.namespace": namespace,
+            "kubernetes_executor.pod_template_file": self.home / "worker.json",
+        }
+        self.environment = {
+            **clean_environment(),
+            "AIRFLOW_HOME": str(self.home),
+            **as_environment({**defaults, **(settings or {})}),
+        }
+
+    def run_commands(self, *commands: Sequence[str]) -> None:
+        command = [sys.executable, "-c", _RUN_COMMANDS, json.dumps(commands)]
+        self._workspace.run("airflow-commands", command, env=self.environment).finish()
+
+    def load_dags(self) -> list[str]:
+        """Set the database up, parse the DAGs, and return their ids."""
+        self.run_commands(["db", "migrate"], ["dags", "reserialize"])
+        return sorted(
+            dag_id for (dag_id,) in query(self.database_url, "UPDATE dag SET is_paused = false RETURNING dag_id")
+        )
+
+    def trigger(self, dag_ids: Sequence[str]) -> None:
+        self.run_commands(*(["dags", "trigger", "--", dag_id] for dag_id in dag_ids))
+
+    def start(self, *arguments: object, settings: Mapping[str, object] | None = None) -> Program:
+        environment = {**self.environment, **as_environment(settings or {})}
+        name = f"airflow-{arguments[0]}-{secrets.token_hex(2)}"
+        return self._workspace.run(name, [sys.executable, "-m", "airflow", *arguments], env=environment)
+
+    # Both leave out the log server, which listens on every address.
+
+    def start_scheduler(self, settings: Mapping[str, object] | None = None) -> Program:
+        return self.start("scheduler", "--skip-serve-logs", settings=settings)
+
+    def start_triggerer(self) -> Program:
+        return self.start("triggerer", "--skip-serve-logs")
+
+    def start_api_server(self) -> Program:
+        server = self.start("api-server", "--host=127.0.0.1", f"--port={self._port}", "--workers=1")
+        server.wait_until(self._api_answers, "answer")
+        return server
+
+    def start_node(self, name: str = "sandbox", pods: int | None = None) -> Program:
+        """A node that runs real tasks. Each takes seconds of CPU to start, so only a few fit at once."""
+        port, room = free_port(), pods or max(4, 2 * len(os.sched_getaffinity(0)))
+        capacity = {"pods": str(room), "cpu": "1000", "memory": "10Ti", "ephemeral-storage": "10Ti"}
+        self._cluster.admin.add_node(
+            name, capacity, {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux"}, port
+        )
+        return self._cluster.start_node(f"--name={name}", f"--log-port={port}", environment=self.environment)
+
+    def tasks(self) -> list[TaskResult]:
+        columns = "dag_id, task_id, map_index, state, try_number, duration"
+        return [
+            TaskResult(*row)
+            for row in query(self.database_url, f"SELECT {columns} FROM task_instance ORDER BY 1, 2, 3")
+        ]
+
+    def runs(self) -> dict[str, str]:
+        """The state of each DAG's latest run."""
+        return dict(query(self.database_url, "SELECT dag_id, state FROM dag_run ORDER BY id"))
+
+    def last_error(self, task: TaskResult) -> str | None:
+        """The exception that ended the task, from its log."""
+        index = f"map_index={task.map_index}/" if task.map_index >= 0 else ""
+        pattern = f"dag_id={task.dag_id}/*/task_id={task.task_id}/{index}attempt={task.tries}.log"
+        for log in (self.home / "logs").glob(pattern):
+            for line in reversed(log.read_text(errors="replace").splitlines()):
+                with contextlib.suppress(ValueError, LookupError, TypeError):
+                    error = json.loads(line)["error_detail"][0]
+                    return f"{error['exc_type']}: {error['exc_value']}"
+        return None
+
+    def _api_answers(self) -> bool:
+        try:
+            return (
+                urllib3.PoolManager().request("GET", f"{self.url}/api/v2/version", retries=False, timeout=10).status
+                == 200
+            )
+        except urllib3.exceptions.HTTPError:
+            return False
