@@ -60,10 +60,13 @@ def load_dags(folder: str) -> Any:
     return dag_bag(folder, **({"include_examples": False} if takes_examples else {}))
 
 
-def has_mutation_hook() -> bool:
+def policy_plugins() -> Any:
     getter = getattr(settings, "get_policy_plugin_manager", None)
-    manager = getter() if getter else vars(settings)["POLICY_PLUGIN_MANAGER"]
-    return bool(manager.hook.pod_mutation_hook.get_hookimpls())
+    return getter() if getter else vars(settings)["POLICY_PLUGIN_MANAGER"]
+
+
+def has_mutation_hook() -> bool:
+    return bool(policy_plugins().hook.pod_mutation_hook.get_hookimpls())
 
 
 @cache

@@ -10,6 +10,7 @@ from typing import Any
 
 from airflow import settings
 from airflow.jobs.job import Job
+from airflow.models.pool import Pool
 from airflow.models.taskinstance import TaskInstance
 from sqlalchemy import bindparam, select
 
@@ -69,3 +70,9 @@ def still_adoptable(tasks: Collection[TaskName]) -> set[TaskName]:
         *compat.current_rows_only(_tasks),
     )
     return {TaskName(*row) for row in _fetch(query)}
+
+
+def default_pool_slots() -> int | None:
+    pools: Any = Pool.__table__
+    rows = _fetch(select(pools.c.slots).where(pools.c.pool == Pool.DEFAULT_POOL_NAME))
+    return int(rows[0][0]) if rows else None

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import os
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from rich import box
@@ -34,3 +37,18 @@ def table(*headers: str, title: str | None = None) -> Table:
 
 def print_json(document: Any) -> None:
     print(json.dumps(document, indent=2))
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Airflow logs to stdout, and DAG files print to it. Neither may get into our own output."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -235,7 +235,7 @@ class Ledger:
                 launch.task.queued_at = row.queued_at
                 self._confirm(launch, launch.task)
             elif launch.state is State.QUEUED or verdict not in (Verdict.WAITING, Verdict.STARTED):
-                self._drop_stale(launch, verdict)
+                self._drop_stale(launch, row, verdict)
 
     def _confirm(self, launch: Launch, task: Task) -> None:
         if task.expires <= self.now:
@@ -248,8 +248,14 @@ class Ledger:
             text = "No pod could be created while the task's token was good. Airflow's queued timeout takes over."
             self._note(launch, "pod launch expired", text)
 
-    def _drop_stale(self, launch: Launch, verdict: Verdict) -> None:
-        self._release(launch, None)
+    def _drop_stale(self, launch: Launch, row: Row | None, verdict: Verdict) -> None:
+        # A short task can finish before its pod is seen to start, so the watch gets one more round to tell.
+        finished_as = row.state if row and verdict is Verdict.FINISHED and row.state != "failed" else None
+        may_have_run = finished_as is not None and launch.state in (State.CREATING, State.CLAIMING, State.PENDING)
+        if may_have_run and launch.stale_since is None:
+            launch.stale_since = self.now
+            return
+        self._release(launch, finished_as if may_have_run else None)
         if verdict is not Verdict.ELSEWHERE:
             self._abandon(launch)
         else:  # its pod, if it has one, is left for its new scheduler to claim

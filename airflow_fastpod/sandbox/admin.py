@@ -15,6 +15,7 @@ from airflow_fastpod.errors import FastPodError
 HELM_POD_VERBS = ("create", "list", "get", "patch", "watch", "delete")
 SCHEDULER_ACCOUNT = "system:serviceaccount:airflow:scheduler"
 _RBAC = "/apis/rbac.authorization.k8s.io/v1"
+_TABLE = "application/json;as=Table;g=meta.k8s.io;v=v1"  # a few cells a pod
 _REQUEST_COUNT = re.compile(r'^apiserver_request_total\{code="(\d+)"(.*)\} (\S+)$', re.MULTILINE)
 
 
@@ -29,9 +30,10 @@ class Admin:
         self.server, self.ca_file, self.token = server, ca_file, token
         self._pool = urllib3.PoolManager(ca_certs=ca_file, maxsize=16, retries=urllib3.Retry(2), timeout=120)
 
-    def call(self, method: str, path: str, body: Any = None) -> Any:
+    def call(self, method: str, path: str, body: Any = None, accept: str = "*/*") -> Any:
         headers = {
             "Authorization": f"Bearer {self.token}",
+            "Accept": accept,
             "Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json",
         }
         payload = None if body is None else json.dumps(body)
@@ -46,6 +48,10 @@ class Admin:
     def count_pods(self, namespace: str) -> int:
         page = self.call("GET", f"/api/v1/namespaces/{namespace}/pods?limit=1")
         return len(page["items"]) + int(page["metadata"].get("remainingItemCount", 0))
+
+    def count_unfinished_pods(self, namespace: str) -> int:
+        path = f"/api/v1/namespaces/{namespace}/pods?resourceVersion=0&fieldSelector=status.phase!=Succeeded"
+        return len(self.call("GET", f"{path}&includeObject=None", accept=_TABLE)["rows"] or ())
 
     def pod_calls(self) -> Counter[tuple[str, int]]:
         """How many calls on pods the server has answered, by verb and status. Its own count, dry runs aside."""

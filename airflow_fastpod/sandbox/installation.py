@@ -95,9 +95,9 @@ class Installation:
             **as_environment({**defaults, **(settings or {})}),
         }
 
-    def run_commands(self, *commands: Sequence[str]) -> None:
+    def run_commands(self, *commands: Sequence[str], settings: Mapping[str, object] | None = None) -> None:
         command = [sys.executable, "-c", _RUN_COMMANDS, json.dumps(commands)]
-        self._workspace.run("airflow-commands", command, env=self.environment).finish()
+        self._workspace.run("airflow-commands", command, env=self._with(settings)).finish()
 
     def load_dags(self) -> list[str]:
         """Set the database up, parse the DAGs, and return their ids."""
@@ -110,9 +110,8 @@ class Installation:
         self.run_commands(*(["dags", "trigger", "--", dag_id] for dag_id in dag_ids))
 
     def start(self, *arguments: object, settings: Mapping[str, object] | None = None) -> Program:
-        environment = {**self.environment, **as_environment(settings or {})}
         name = f"airflow-{arguments[0]}-{secrets.token_hex(2)}"
-        return self._workspace.run(name, [sys.executable, "-m", "airflow", *arguments], env=environment)
+        return self._workspace.run(name, [sys.executable, "-m", "airflow", *arguments], env=self._with(settings))
 
     # Both leave out the log server, which listens on every address.
 
@@ -157,6 +156,9 @@ class Installation:
                     error = json.loads(line)["error_detail"][0]
                     return f"{error['exc_type']}: {error['exc_value']}"
         return None
+
+    def _with(self, settings: Mapping[str, object] | None) -> dict[str, str]:
+        return {**self.environment, **as_environment(settings or {})}
 
     def _api_answers(self) -> bool:
         try:

@@ -145,6 +145,7 @@ class HollowNode(Node):
         self._database = database
         self._seconds = seconds
         self._endless_dag = endless_dag
+        self._endings = asyncio.Semaphore(_CALLS_IN_FLIGHT)
 
     async def run(self, pod: Any) -> None:
         seen = time.time()
@@ -153,14 +154,15 @@ class HollowNode(Node):
         if self._seconds or endless:
             await self.report(pod, None)
             await asyncio.sleep(self._seconds)
-        # `pid` counts the pods that each task had, which shows any that ran twice.
-        await self._database.execute(
-            "UPDATE task_instance SET state = $1, start_date = to_timestamp($2), end_date = now(), "
-            "pid = coalesce(pid, 0) + 1 WHERE id = $3",
-            *("running" if endless else "success", seen, task["id"]),
-        )
-        if not endless:
-            await self.report(pod, 0)
+        async with self._endings:  # a real pod's end follows its row's at once, however long the queue
+            # `pid` counts the pods that each task had, which shows any that ran twice.
+            await self._database.execute(
+                "UPDATE task_instance SET state = $1, start_date = to_timestamp($2), end_date = now(), "
+                "pid = coalesce(pid, 0) + 1 WHERE id = $3",
+                *("running" if endless else "success", seen, task["id"]),
+            )
+            if not endless:
+                await self.report(pod, 0)
 
 
 def _value(variable: Any, metadata: Any) -> str:

@@ -1,0 +1,67 @@
+"""The headline measurements as one picture."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from airflow_fastpod.bench.plan import FASTPOD, IMMUTABLE, LIMIT, SHIPPED, TUNED
+from airflow_fastpod.bench.results import Measurement, Results, number
+
+_PANELS = (
+    ("burst", "launch rate", "Launch rate", "more"),
+    ("distance", "launch rate", "Launch rate, far away and busy", "more"),
+    ("scheduler", "throughput", "Real scheduler", "more"),
+    ("burst", "loop time per task", "Scheduler-loop time per task", "less"),
+    ("burst", "CPU per task", "CPU per task", "less"),
+    ("build", "plain", "Building one pod", "less"),
+)
+_COLOURS = {
+    SHIPPED.name: "#b8bcc2",
+    TUNED.name: "#7d838c",
+    IMMUTABLE.name: "#9cc3e8",
+    FASTPOD.name: "#1565c0",
+    LIMIT: "#e0d5b8",
+}
+
+
+def draw(results: Results, path: Path) -> bool:
+    """False if the results hold nothing that is charted."""
+    panels = [
+        (title, better, bars)
+        for scenario, metric, title, better in _PANELS
+        if (bars := [found for name in _COLOURS if (found := results.find(scenario, metric, name))])
+    ]
+    if not panels:
+        return False
+    columns = min(3, len(panels))
+    rows = math.ceil(len(panels) / columns)
+    figure = Figure(figsize=(max(4.4 * columns, 7), 2.6 * rows + 0.5), layout="constrained")
+    for index, (title, better, bars) in enumerate(panels, 1):
+        _panel(figure.add_subplot(rows, columns, index), title, better, bars)
+    about = results.about
+    caption = f"Medians; whiskers span the repeats. {about.get('template')}, {about.get('cores')} cores, "
+    figure.supxlabel(f"{caption}Airflow {about.get('apache-airflow')}.", fontsize=9, color="#555555", parse_math=False)
+    figure.savefig(path, dpi=110)
+    return True
+
+
+def _panel(axes: Any, title: str, better: str, bars: list[Measurement]) -> None:
+    names = [bar.contender for bar in bars]
+    spread = [[bar.median - min(bar.samples) for bar in bars], [max(bar.samples) - bar.median for bar in bars]]
+    style = {"ecolor": "#333333", "elinewidth": 0.8, "capsize": 2}
+    colours = [_COLOURS[name] for name in names]
+    axes.barh(names, [bar.median for bar in bars], xerr=spread, color=colours, height=0.65, error_kw=style)
+    widest = max(max(bar.samples) for bar in bars) or 1
+    for row, bar in enumerate(bars):
+        weight = "bold" if bar.contender == FASTPOD.name else "normal"
+        axes.text(max(bar.samples) + widest * 0.02, row, number(bar.median), va="center", fontweight=weight)
+    axes.set_title(title, loc="left", fontweight="bold", fontsize=11)
+    axes.set_xlabel(f"{bars[0].unit} ({better} is better)", color="#555555", parse_math=False)
+    axes.set_xlim(0, widest * 1.2)
+    axes.set_ylim(len(bars) - 0.4, -0.6)
+    axes.tick_params(axis="y", length=0)
+    axes.spines[["top", "right"]].set_visible(False)

@@ -1,0 +1,83 @@
+"""Scenarios about speed: building pods, and bursts near and far."""
+
+from __future__ import annotations
+
+import time
+
+from airflow_fastpod.bench.plan import FASTPOD, IMMUTABLE, LIMIT, SHIPPED, TUNED, Contender
+from airflow_fastpod.bench.stage import Seat, Stage
+
+_BUILT_IN_PLACE = 1000
+_WARM_UP = 64  # opens every connection, and brings the server's code paths into memory
+
+
+def build(stage: Stage) -> None:
+    (seat,) = stage.seat([FASTPOD])
+    few = stage.run.load.built_by_stock
+    ways = ((TUNED, "stock", few), (IMMUTABLE, "immutable", few), (FASTPOD, "inplace", _BUILT_IN_PLACE))
+    for case in ("plain", "with overrides", "with a hook"):
+        stage.say(case)
+        for _ in range(stage.run.load.repeats):
+            for contender, way, count in ways:
+                arguments = {"template": str(stage.run.template), "way": way, "case": case, "count": count}
+                microseconds, kib = seat.ask("time_building", **arguments)
+                stage.record(contender.name, case, "µs a pod", microseconds)
+                stage.record(contender.name, f"{case}: peak allocation", "KiB", kib)
+
+
+def burst(stage: Stage) -> None:
+    _bursts(stage, [SHIPPED, TUNED, IMMUTABLE, FASTPOD], busy=False)
+
+
+def distance(stage: Stage) -> None:
+    _bursts(stage, [TUNED, FASTPOD], busy=True)
+
+
+def _bursts(stage: Stage, contenders: list[Contender], *, busy: bool) -> None:
+    load = stage.run.load
+    seats = stage.seat(contenders)
+    sizes = {seat.name: load.shipped_burst if seat.name == SHIPPED.name else load.burst for seat in seats}
+    baselines = {seat.name: seat.memory_mib() for seat in seats}
+    for seat in seats:
+        seat.ask("start", busy=busy)
+    for number in range(1, (load.slow_repeats if busy else load.repeats) + 1):
+        for seat in seats if number % 2 else seats[::-1]:
+            stage.say(f"round {number}, {seat.name}")
+            _one_burst(stage, seat, sizes[seat.name], None if busy else baselines[seat.name])
+        stage.say(f"round {number}, {LIMIT}")
+        namespace = stage.new_namespace()
+        bodies = seats[-1].ask(
+            "bodies", count=_WARM_UP + load.burst, template=str(stage.run.template), namespace=namespace
+        )
+        stage.record(LIMIT, "launch rate", "pods/s", load.burst / stage.post(namespace, bodies, warm_up=_WARM_UP))
+
+
+def _one_burst(stage: Stage, seat: Seat, count: int, idle_memory: float | None) -> None:
+    """With no `idle_memory`, only the launch is measured."""
+    warm_up = 2 if seat.name == SHIPPED.name else _WARM_UP
+    runs = {seat.ask("prepare", count=size): size for size in (warm_up, count)}
+    seat.ask("take_figures_anew")
+    cpu, calls = seat.cpu_seconds(), stage.admin.pod_calls()
+    seat.ask("queue")
+    seat.wait_for_pods(warm_up)
+    began = seat.ask("queue")
+    stage.record(seat.name, "launch rate", "pods/s", count / (seat.wait_for_pods(warm_up + count) - began))
+    memory = seat.memory_mib()
+    node = stage.hollow_node(seat.namespace)
+    began = time.monotonic()
+    tasks = warm_up + count
+    cleaning = seat.wait_for_pods(0) - began
+    figures = seat.wait_for_outcomes(tasks)
+    seat.ask("pause")
+    cpu = seat.cpu_seconds() - cpu
+    node.stop()
+    for run_id, size in runs.items():
+        stage.check_each_ran_once(seat.name, run_id, size)
+    if idle_memory is not None:
+        deletes = sum(n for (verb, _), n in (stage.admin.pod_calls() - calls).items() if verb == "DELETE")
+        stage.record(seat.name, "finish and clean-up rate", "pods/s", tasks / cleaning)
+        stage.record(seat.name, "loop time per task", "ms", figures["loop_seconds"] / tasks * 1000)
+        stage.record(seat.name, "longest heartbeat", "ms", figures["longest"] * 1000)
+        stage.record(seat.name, "CPU per task", "ms", cpu / tasks * 1000)
+        stage.record(seat.name, "DELETE calls per pod", "", deletes / tasks)
+        stage.record(seat.name, "memory added", "MiB", memory - idle_memory)

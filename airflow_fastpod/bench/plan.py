@@ -1,0 +1,77 @@
+"""Who is compared, and under what load."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Contender(NamedTuple):
+    name: str
+    is_stock: bool
+    settings: dict[str, object]
+
+
+SHIPPED = Contender("stock", True, {})
+TUNED = Contender(
+    "tuned stock",
+    True,
+    {
+        "kubernetes_executor.worker_pods_creation_batch_size": 4000,
+        "kubernetes_executor.async_pod_creation": True,
+        "kubernetes_executor.pod_creation_max_concurrency": 64,
+    },
+)
+IMMUTABLE = Contender("fastpod, merge off", False, {"fastpod.inplace_merge": False})
+FASTPOD = Contender("fastpod", False, {})
+LIMIT = "limit"
+
+
+@dataclass(frozen=True)
+class Load:
+    repeats: int
+    slow_repeats: int  # of the scenarios in which stock takes minutes
+    built_by_stock: int
+    burst: int
+    shipped_burst: int  # stock as shipped creates one pod a loop, so a longer burst would show nothing new
+    left_behind: int
+    kept: int
+    held: int
+    hold_seconds: int
+    through_quota: int
+    scheduled: int
+    live: tuple[int, int]
+    soak: int
+
+
+QUICK = Load(
+    repeats=2,
+    slow_repeats=1,
+    built_by_stock=40,
+    burst=200,
+    shipped_burst=15,
+    left_behind=150,
+    kept=500,
+    held=100,
+    hold_seconds=3,
+    through_quota=200,
+    scheduled=150,
+    live=(200, 2000),
+    soak=10_000,
+)
+FULL = Load(
+    repeats=3,
+    slow_repeats=2,
+    built_by_stock=200,
+    burst=1000,
+    shipped_burst=50,
+    left_behind=2000,
+    kept=20_000,
+    held=500,
+    hold_seconds=20,
+    through_quota=1000,
+    scheduled=600,
+    live=(1000, 10_000),
+    soak=50_000,
+)
+DISTANCE_MS = 150

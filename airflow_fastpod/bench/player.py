@@ -1,0 +1,133 @@
+"""One contender's process: an executor in a loop like the scheduler's, on real task rows, led by the benchmark."""
+
+from __future__ import annotations
+
+import secrets
+import sys
+import time
+from collections import Counter, deque
+from multiprocessing.connection import Connection
+from typing import Any
+
+from airflow.providers.cncf.kubernetes.executors.kubernetes_executor import KubernetesExecutor
+
+from airflow_fastpod.bench import building
+from airflow_fastpod.errors import PodBuildError
+from airflow_fastpod.executor import FastPodKubernetesExecutor
+from airflow_fastpod.options import Options
+from airflow_fastpod.pods.builder import Defaults, PodBuilder, Recipe
+from airflow_fastpod.pods.identity import identify
+from airflow_fastpod.pods.models import to_wire
+from airflow_fastpod.pods.templates import TemplateCache
+from airflow_fastpod.sandbox.workloads import make_workload, new_job, queue_rows
+
+# Stands for the rest of a scheduler's loop.
+_BETWEEN_HEARTBEATS = 0.1
+
+
+class Player:
+    _loop_seconds: float
+    _longest: float
+
+    def __init__(self, *, is_stock: bool) -> None:
+        self._kind: Any = KubernetesExecutor if is_stock else FastPodKubernetesExecutor
+        self._job = new_job()
+        self._executor: Any = None
+        self._prepared: deque[list[Any]] = deque()
+        self._waiting: deque[Any] = deque()
+        self._beating = self._busy = False
+        self.take_figures_anew()
+
+    def serve(self, channel: Connection) -> None:
+        while True:
+            if channel.poll(None if not self._beating else 0 if self._busy else _BETWEEN_HEARTBEATS):
+                command, arguments = channel.recv()
+                channel.send(getattr(self, command)(**arguments))
+                if command != "queue":
+                    continue
+            self._beat()
+            if self._busy:
+                _hold_the_interpreter(_BETWEEN_HEARTBEATS)
+
+    def _beat(self) -> None:
+        executor = self._executor
+        began = time.perf_counter()
+        for _ in range(min(len(self._waiting), executor.slots_available)):
+            executor.queue_workload(self._waiting.popleft(), None)
+        executor.heartbeat()
+        events = executor.get_event_buffer()
+        executor._task_event_logs.clear()
+        seconds = time.perf_counter() - began
+        self._loop_seconds += seconds
+        self._longest = max(self._longest, seconds)
+        self._events.update(getattr(state, "value", state) for state, _ in events.values())
+
+    # Commands
+
+    def ready(self) -> None:
+        """Answered once the imports are done."""
+
+    def start(self, *, busy: bool = False) -> float:
+        began = time.monotonic()
+        self._executor = self._kind()
+        self._executor.job_id, self._busy = self._job, busy
+        self._executor.start()
+        return began
+
+    def end(self) -> None:
+        self._executor.end()
+        self._beating, self._job = False, new_job()
+
+    def pause(self) -> None:
+        self._beating = False
+
+    def prepare(self, count: int, dag_id: str = "bench", requests: dict[str, str] | None = None) -> str:
+        """Write the rows of the batch that the next `queue` hands over. Returns their run id."""
+        config = building.requesting(requests) if requests else None
+        batch = _batch(count, dag_id, config)
+        queue_rows(batch, self._job)
+        self._prepared.append(batch)
+        return str(batch[0].ti.run_id)
+
+    def queue(self) -> float:
+        self._waiting += self._prepared.popleft()
+        self._beating = True
+        return time.monotonic()
+
+    def take_figures_anew(self) -> None:
+        self._loop_seconds = self._longest = 0.0
+        self._events: Counter[str] = Counter()
+
+    def figures(self) -> dict[str, Any]:
+        return {"loop_seconds": self._loop_seconds, "longest": self._longest, "events": self._events}
+
+    def bodies(self, count: int, template: str, namespace: str, job_state: str = "running") -> list[bytes]:
+        """Ready pods of another scheduler."""
+        builder = PodBuilder(Defaults(namespace, None, template), Options(), TemplateCache(print))
+        owner = str(new_job(job_state))
+        return [builder.build(Recipe(), identify(task, owner), "other").body for task in _batch(count, "other", None)]
+
+    def clean_template(self, path: str, namespace: str) -> tuple[Any, bytes] | str:
+        """The template in wire form and one pod made from it, or what is wrong with it."""
+        try:
+            return to_wire(TemplateCache(print).get(path).pod), self.bodies(1, path, namespace)[0]
+        except PodBuildError as error:
+            return str(error)
+
+    def time_building(self, **arguments: Any) -> tuple[float, float]:
+        return building.measure(**arguments)
+
+
+def _batch(count: int, dag_id: str, config: Any) -> list[Any]:
+    run_id = f"manual__2026-01-01T00:00:00+00:00_{secrets.token_hex(4)}"
+    return [make_workload(dag_id, f"task_{index}", run_id, executor_config=config) for index in range(count)]
+
+
+def _hold_the_interpreter(seconds: float) -> None:
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        sum(range(1000))
+
+
+if __name__ == "__main__":
+    Player(is_stock=sys.argv[2] == "stock").serve(Connection(int(sys.argv[1])))

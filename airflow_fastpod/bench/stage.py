@@ -1,0 +1,213 @@
+"""A fresh cluster for one scenario, and the means to put contenders and load on it."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import secrets
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import psutil
+import yaml
+
+from airflow_fastpod.bench.plan import FASTPOD, Contender, Load
+from airflow_fastpod.bench.results import Results
+from airflow_fastpod.errors import FastPodError
+from airflow_fastpod.launcher.api import METADATA_ONLY, Api, pods_path
+from airflow_fastpod.messages import Connect
+from airflow_fastpod.redaction import redact
+from airflow_fastpod.sandbox.admin import AdminError
+from airflow_fastpod.sandbox.cluster import Cluster
+from airflow_fastpod.sandbox.installation import Installation
+from airflow_fastpod.sandbox.postgres import Postgres, query
+from airflow_fastpod.sandbox.processes import Program, Workspace, clean_environment, free_port
+
+PATIENCE_SECONDS = 900
+_RAW_CALLS_IN_FLIGHT = 64
+_MERGE_PATCH = "application/merge-patch+json"
+
+
+@dataclass
+class Run:
+    """What all scenarios of one run share."""
+
+    folder: Path
+    load: Load
+    template: Path
+    latency_ms: int | None
+    postgres: Postgres
+    results: Results
+    show_step: Callable[[str], None]
+    migrated: bool = False
+
+
+class Stage:
+    def __init__(self, workspace: Workspace, run: Run, scenario: str, latency_ms: int = 0) -> None:
+        self.workspace, self.run, self.scenario = workspace, run, scenario
+        self.cluster = Cluster(workspace)
+        self.admin = self.cluster.admin
+        self.port = self.relay(latency_ms if run.latency_ms is None else run.latency_ms)
+        if not run.migrated:
+            query(run.postgres.url(), "CREATE DATABASE migrated")
+            Installation(workspace, self.cluster, run.postgres.url("migrated"), "").run_commands(["db", "migrate"])
+            run.migrated = True
+        name = f"bench_{secrets.token_hex(4)}"
+        query(run.postgres.url(), f"CREATE DATABASE {name} TEMPLATE migrated")
+        self.database = run.postgres.url(name)
+
+    def record(self, contender: str, metric: str, unit: str, value: float) -> None:
+        self.run.results.add(self.scenario, metric, unit, contender, value)
+
+    def say(self, step: str) -> None:
+        self.run.show_step(f"{self.scenario}: {step}")
+
+    def relay(self, latency_ms: int) -> int:
+        """A port at which the API server is this far away."""
+        if not latency_ms:
+            return self.cluster.port
+        port = free_port()
+        command = [sys.executable, "-m", "airflow_fastpod.bench.relay", port, self.cluster.port, latency_ms]
+        relay = self.workspace.run(f"relay-{port}", command)
+        relay.wait_until(lambda: "listening" in relay.log.read_text(), "listen")
+        return port
+
+    def new_namespace(self) -> str:
+        self.admin.add_namespace(name := f"bench-{secrets.token_hex(3)}")
+        return name
+
+    def installation(self, namespace: str, settings: Mapping[str, object]) -> Installation:
+        common = {
+            "core.parallelism": 20_000,
+            "kubernetes_executor.pod_template_file": self.run.template,
+            "kubernetes_executor.config_file": self.cluster.kubeconfig(port=self.port),
+        }
+        return Installation(self.workspace, self.cluster, self.database, namespace, {**common, **settings})
+
+    def seat(self, contenders: Iterable[Contender], settings: Mapping[str, object] | None = None) -> list[Seat]:
+        self.say("starting the contenders")
+        seats = [Seat(self, contender, settings or {}) for contender in contenders]
+        for seat in seats:
+            seat.ask("ready")
+        return seats
+
+    def adopt_template(self) -> None:
+        """Check the user's template, and from now on use a clean copy, which stock can read too."""
+        (seat,) = self.seat([FASTPOD])
+        cleaned = seat.ask("clean_template", path=str(self.run.template), namespace=seat.namespace)
+        seat.program.stop()
+        if isinstance(cleaned, str):
+            raise FastPodError(cleaned)
+        template, body = cleaned
+        try:
+            self.admin.call("POST", pods_path(seat.namespace) + "?dryRun=All", json.loads(body))
+        except AdminError as error:
+            cause = redact(str(error), json.loads(body))
+            raise FastPodError(f"The embedded cluster refuses pods from {self.run.template}. {cause}") from None
+        self.run.template = self.run.folder / "template.yaml"
+        self.run.template.write_text(yaml.safe_dump(template))
+
+    def hollow_node(self, namespace: str, *arguments: str) -> Program:
+        environment = {**clean_environment(), "HOLLOW_DATABASE": self.database}
+        return self.cluster.start_node(f"--hollow={namespace}", *arguments, environment=environment)
+
+    def check_each_ran_once(self, contender: str, run_id: str, count: int) -> None:
+        ran_once = "SELECT count(*) FROM task_instance WHERE run_id = %s AND state = 'success' AND pid = 1"
+        if (ran := query(self.database, ran_once, run_id)[0][0]) != count:
+            raise FastPodError(f"{self.scenario}: {contender} ran only {ran} of {count} tasks exactly once.")
+
+    def post(self, namespace: str, bodies: list[bytes], *, warm_up: int = 0, finished: bool = False) -> float:
+        """Create ready pods as fast as the server takes them. Returns the seconds taken after the warm-up."""
+        # Pods that are only scenery skip the distance.
+        host = self.cluster.server if finished else f"https://127.0.0.1:{self.port}"
+        token = self.admin.token if finished else self.cluster.scheduler_token
+        connection = Connect(host, {"Authorization": f"Bearer {token}"}, ca_file=self.admin.ca_file)
+
+        async def send(api: Api, share: Iterable[bytes]) -> None:
+            for body in share:
+                reply = await api.call("POST", pods_path(namespace), body, accept=METADATA_ONLY)
+                if reply.ok and finished:
+                    path = pods_path(namespace, json.loads(reply.body)["metadata"]["name"]) + "/status"
+                    status = b'{"status": {"phase": "Succeeded"}}'
+                    reply = await api.call("PATCH", path, status, accept=METADATA_ONLY, content_type=_MERGE_PATCH)
+                if not reply.ok:
+                    raise FastPodError(f"The API server refused a pod: {reply.summary()}")
+
+        async def send_all() -> float:
+            api = Api(connection)
+            try:
+                for batch in (iter(bodies[:warm_up]), iter(bodies[warm_up:])):
+                    began = time.monotonic()
+                    await asyncio.gather(*(send(api, batch) for _ in range(_RAW_CALLS_IN_FLIGHT)))
+                return time.monotonic() - began
+            finally:
+                await api.close()
+
+        return asyncio.run(send_all())
+
+
+class Seat:
+    """The benchmark's side of one contender's process, which has a namespace to itself."""
+
+    def __init__(self, stage: Stage, contender: Contender, settings: Mapping[str, object]) -> None:
+        self.name = contender.name
+        self.namespace = stage.new_namespace()
+        self._stage = stage
+        environment = stage.installation(self.namespace, {**contender.settings, **settings}).environment
+        ours, theirs = socket.socketpair()
+        command = [sys.executable, "-m", "airflow_fastpod.bench.player", theirs.fileno()]
+        with theirs:
+            self.program = stage.workspace.run(
+                self.namespace,
+                [*command, "stock" if contender.is_stock else "fastpod"],
+                env=environment,
+                pass_fds=[theirs.fileno()],
+            )
+        self._channel = Connection(ours.detach())
+        stage.workspace.callback(self._channel.close)
+
+    def ask(self, command: str, **arguments: Any) -> Any:
+        try:
+            self._channel.send((command, arguments))
+            self.program.wait_until(lambda: self._channel.poll(1), f"answer {command}", PATIENCE_SECONDS)
+            return self._channel.recv()
+        except (EOFError, OSError):
+            raise self.program.failure(f"({self.name}) ended") from None
+
+    def wait_for_pods(self, count: int) -> float:
+        """The moment at which the namespace has just this many. Asks seldom until it is near, to spare the server."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while missing := abs(count - self._stage.admin.count_pods(self.namespace)):
+            self.program.check_alive()
+            if time.monotonic() > deadline:
+                raise self.program.failure(f"({self.name}) never came to {count} pods")
+            time.sleep(min(0.02 + missing / 1000, 0.5))
+        return time.monotonic()
+
+    def wait_for_outcomes(self, count: int) -> dict[str, Any]:
+        def done() -> Any:
+            figures = self.ask("figures")
+            if figures["events"]["failed"]:
+                raise self.program.failure(f"({self.name}) failed {figures['events']['failed']} tasks")
+            return figures["events"]["success"] >= count and figures
+
+        # Seldom enough that the question does not take the place of a heartbeat.
+        while not (figures := done()):
+            time.sleep(0.25)
+        return dict(figures)
+
+    def cpu_seconds(self) -> float:
+        return sum(sum(member.cpu_times()[:2]) for member in self._family())
+
+    def memory_mib(self) -> float:
+        return float(sum(member.memory_full_info().pss for member in self._family())) / 2**20
+
+    def _family(self) -> list[psutil.Process]:
+        head = psutil.Process(self.program.process.pid)
+        return [head, *head.children(recursive=True)]

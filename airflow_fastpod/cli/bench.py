@@ -1,0 +1,124 @@
+"""`fastpod bench`: runs the scenarios, and prints, saves and charts what they measured."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import re
+from dataclasses import asdict, replace
+from datetime import datetime, timezone
+from importlib.metadata import version
+from pathlib import Path
+
+from rich.console import Console
+
+from airflow_fastpod import bench
+from airflow_fastpod.bench import chart, launching, obstacles, plan, real_scheduler, scale
+from airflow_fastpod.bench.results import FORMAT, Measurement, Results, number
+from airflow_fastpod.bench.stage import Run, Stage
+from airflow_fastpod.bench.targets import verdicts
+from airflow_fastpod.cli import output
+from airflow_fastpod.commands import SCENARIOS
+from airflow_fastpod.errors import FastPodError
+from airflow_fastpod.sandbox.binaries import PACKAGES
+from airflow_fastpod.sandbox.postgres import Postgres
+from airflow_fastpod.sandbox.processes import Workspace, interrupt_on_termination
+
+_PLAY = {
+    "build": launching.build,
+    "burst": launching.burst,
+    "distance": launching.distance,
+    "backlog": obstacles.backlog,
+    "quota": obstacles.quota,
+    "scheduler": real_scheduler.scheduler,
+    "scale": scale.scale,
+    "tuning": real_scheduler.tuning,
+}
+_ONLY_IN_FULL = ("scale", "tuning")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    stem = Path(re.sub(r"\.(json|png)$", "", arguments.output))
+    if not os.access(stem.parent, os.W_OK):
+        raise FastPodError(f"--output: cannot write to the folder {stem.parent}.")
+    console = output.console()
+    results = Results.load(Path(arguments.show)) if arguments.show else _measure(arguments, Path(f"{stem}.json"))
+    _print(console, results)
+    written = [] if arguments.show else [f"{stem}.json"]
+    if chart.draw(results, Path(f"{stem}.png")):
+        written.append(f"{stem}.png")
+    if written:
+        console.print(output.text(f"Wrote {' and '.join(written)}"))
+    return 0
+
+
+def _measure(arguments: argparse.Namespace, destination: Path) -> Results:
+    load = plan.FULL if arguments.full else plan.QUICK
+    if arguments.repeats:
+        load = replace(load, repeats=arguments.repeats, slow_repeats=arguments.repeats)
+    template = Path(arguments.template or Path(bench.__file__).with_name("heavy.yaml")).absolute()
+    wanted = arguments.only or [name for name in SCENARIOS if arguments.full or name not in _ONLY_IN_FULL]
+    scenarios = [name for name in SCENARIOS if name in wanted]
+    results = Results(FORMAT, _about(template, arguments.latency, load), [])
+    progress = output.console(stderr=True)
+    interrupt_on_termination()
+    with Workspace() as workspace, progress.status("Starting PostgreSQL") as status:
+        position = 0
+
+        def show_step(step: str) -> None:
+            (status.update if progress.is_terminal else progress.print)(
+                output.text(f"[{position}/{len(scenarios)}] {step}")
+            )
+
+        shared = Run(workspace.folder, load, template, arguments.latency, Postgres(workspace), results, show_step)
+        for position, name in enumerate(scenarios, 1):
+            show_step(f"{name}: starting a cluster")
+            with Workspace() as scene:
+                stage = Stage(scene, shared, name, plan.DISTANCE_MS if name == "distance" else 0)
+                if arguments.template and position == 1:
+                    stage.adopt_template()
+                _PLAY[name](stage)
+            results.save(destination)  # so that an interrupted run keeps what it has measured
+    return results
+
+
+def _about(template: Path, latency: int | None, load: plan.Load) -> dict[str, object]:
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    packages = ("airflow-fastpod", "apache-airflow", "apache-airflow-providers-cncf-kubernetes", "kubernetes")
+    return {
+        "date": datetime.now(timezone.utc).date().isoformat(),
+        "processor": processor[1] if processor else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "python": platform.python_version(),
+        **{package: version(package) for package in packages},
+        "cluster": "KUBEBUILDER_ASSETS" if os.environ.get("KUBEBUILDER_ASSETS") else ", ".join(PACKAGES),
+        "template": template.name,
+        "latency_ms": latency,
+        "load": asdict(load),
+    }
+
+
+def _print(console: Console, results: Results) -> None:
+    for scenario in dict.fromkeys(item.scenario for item in results.measurements):
+        items = [item for item in results.measurements if item.scenario == scenario]
+        contenders = list(dict.fromkeys(item.contender for item in items))
+        table = output.table("Median (least to most)", *contenders, title=scenario)
+        for metric, unit in dict.fromkeys((item.metric, item.unit) for item in items):
+            cells = [_cell(results.find(scenario, metric, contender)) for contender in contenders]
+            table.add_row(output.text(f"{metric}, {unit}" if unit else metric), *cells)
+        console.print(table)
+    table = output.table(
+        "Figure", "Measured", "Target", "", title="Targets, which are set for --full on the heavy template"
+    )
+    for what, measured, target, met in verdicts(results):
+        mark = output.text("met", "green") if met else output.text("missed", "red")
+        table.add_row(what, output.text(measured), output.text(target), mark)
+    console.print(table)
+
+
+def _cell(item: Measurement | None) -> str:
+    if item is None:
+        return ""
+    least, most = number(min(item.samples)), number(max(item.samples))
+    return number(item.median) + (f" ({least} to {most})" if least != most else "")

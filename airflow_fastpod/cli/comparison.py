@@ -1,0 +1,110 @@
+"""One task's pod, built by us and by stock."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from airflow.providers.cncf.kubernetes.pod_generator import PodGenerator
+
+from airflow_fastpod import compat
+from airflow_fastpod.cli.findings import Finding
+from airflow_fastpod.cli.kube import Kube
+from airflow_fastpod.cli.site import DagTask, Site
+from airflow_fastpod.errors import PodBuildError
+from airflow_fastpod.launcher.refusals import Refusal
+from airflow_fastpod.pods import stock
+from airflow_fastpod.pods.builder import BuiltPod, PodBuilder, Recipe
+from airflow_fastpod.pods.identity import Identity
+from airflow_fastpod.pods.models import Wire, to_wire
+from airflow_fastpod.pods.self_check import differences
+from airflow_fastpod.pods.surprises import override_surprises
+from airflow_fastpod.redaction import HIDDEN, explain, redact
+
+# Passwords are passed in all of these. Lists and mappings are hidden too, since they may hold any of them.
+_SECRET_PATH = re.compile(r"\.(env|args|command|annotations|httpHeaders|options|volumeAttributes)\b")
+
+
+class Comparison:
+    def __init__(self, site: Site, kube: Kube | None) -> None:
+        self.same = 0
+        self._site = site
+        self._kube = kube
+        self._verdicts: dict[str, tuple[Refusal, str] | None] = {}
+        self._builder = builder = site.intake.builder
+        # NUMA keys are a difference that was asked for.
+        plain = replace(builder.options, numa_profile="none")
+        self._plain_builder = PodBuilder(builder.defaults, plain, builder.templates, site.settings.mutation_hook)
+
+    @property
+    def dry_runs(self) -> int:
+        return len(self._verdicts)
+
+    def examine(self, task: DagTask) -> Iterator[Finding]:
+        identity = self._site.identity(task)
+        try:
+            recipe = self._site.recipe(task)
+            final = self._builder.build(recipe, identity, "check")
+            plain = json.loads(self._plain_builder.build(recipe, identity, "check").body)
+        except (PodBuildError, ValueError, TypeError) as error:
+            cause = str(error) if isinstance(error, PodBuildError) else explain(error)
+            yield Finding("fault", str(task), f"the task would fail. {cause}")
+            return
+        path = recipe.template_file or self._builder.defaults.template_file or ""
+        yield from self._against_stock(str(task), plain, path, recipe, identity)
+        if self._builder.options.numa_profile != "none" and (added := list(differences(plain, json.loads(final.body)))):
+            yield Finding("ok", str(task), f"the NUMA profile adds {', '.join(found.path for found in added)}")
+        if final.note:
+            yield Finding("warning", str(task), final.note)
+        if recipe.override is not None:
+            template = to_wire(self._builder.templates.get(path).pod)
+            for message, mend in override_surprises(template, to_wire(recipe.override), plain):
+                yield Finding("warning", str(task), message, mend)
+        if self._kube:
+            yield from self._dry_run(self._kube, str(task), final, identity)
+
+    def _against_stock(
+        self, subject: str, ours: Wire, path: str, recipe: Recipe, identity: Identity
+    ) -> Iterator[Finding]:
+        defaults = self._builder.defaults
+        try:
+            template = PodGenerator.deserialize_model_file(path) if path else PodGenerator.deserialize_model_dict({})
+            image = recipe.image or defaults.image
+            theirs = compat.sanitize(
+                stock.construct(template, recipe.override, identity, defaults.namespace, image, hook=True)
+            )
+        except Exception as error:
+            # Only its kind: a YAML error quotes the file.
+            message = f"stock cannot build this pod ({type(error).__name__}), so a rollback would fail the task"
+            yield Finding("warning", subject, message, f"save {path} as UTF-8, with one document and text in quotes")
+            return
+        # A label that starts with "-" is one that the server refuses from stock.
+        found = [item for item in differences(theirs, ours) if item.stock != f"-{item.ours}"]
+        self.same += not found
+        for where, stock_value, our_value in found:
+            values = [_shown(where, value, [theirs, ours]) for value in (stock_value, our_value)]
+            yield Finding("fault", subject, f"{where} differs: stock has {values[0]}, fastpod has {values[1]}")
+
+    def _dry_run(self, kube: Kube, subject: str, pod: BuiltPod, identity: Identity) -> Iterator[Finding]:
+        wire = json.loads(pod.body)
+        metadata = wire["metadata"]
+        for group, own in (("labels", identity.labels), ("annotations", identity.annotations)):
+            metadata[group] = {key: value for key, value in metadata[group].items() if own.get(key) != value}
+        metadata["name"] = None if pod.name == identity.name else pod.name
+        key = json.dumps(wire, sort_keys=True)
+        if key not in self._verdicts:
+            self._verdicts[key] = kube.dry_run(pod.namespace, pod.body)
+        if verdict := self._verdicts[key]:
+            level: Any = "warning" if verdict[0] is Refusal.QUOTA_FULL else "fault"
+            yield Finding(level, subject, f"the dry run failed. {verdict[1]}")
+
+
+def _shown(path: str, value: Any, pods: list[Wire]) -> str:
+    if value is None:
+        return "nothing"
+    if isinstance(value, list | dict):
+        return f"{len(value)} entries"
+    return HIDDEN if _SECRET_PATH.search(path) else redact(json.dumps(value), pods)

@@ -1,0 +1,28 @@
+"""`fastpod diff`: builds every task's pod both ways, and shows any difference from stock."""
+
+from __future__ import annotations
+
+import argparse
+
+from airflow_fastpod.cli import findings, output
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with output.stdout_to_stderr():
+        from airflow_fastpod.cli.comparison import Comparison
+        from airflow_fastpod.cli.site import Site
+
+        site = Site(arguments.template)
+        tasks, import_errors = site.read_dags(arguments.dags, arguments.dag)
+        comparison = Comparison(site, site.connect() if arguments.dry_run else None)
+        found = [
+            findings.Finding("fault", name, f"cannot be imported, so its tasks are not compared. {error}")
+            for name, error in import_errors.items()
+        ]
+        found += [finding for task in tasks for finding in comparison.examine(task)]
+        found += [findings.Finding("warning", "settings", warning) for warning in site.warnings]
+    headline = f"{comparison.same} of {len(tasks)} tasks get the same pod as with stock. "
+    if arguments.dry_run:
+        headline += f"Dry runs: {comparison.dry_runs}. "
+    facts = {"tasks": len(tasks), "same": comparison.same, "dry_runs": comparison.dry_runs}
+    return findings.show(found, as_json=arguments.json, headline=headline, **facts)

@@ -1,0 +1,116 @@
+"""Gathers what `fastpod numa` shows, with the user's own credentials."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections import defaultdict
+from typing import Any
+
+from kubernetes import client, config
+
+from airflow_fastpod.bridge.credentials import describe_connection
+from airflow_fastpod.cli.kube import Kube, KubeError
+from airflow_fastpod.cli.site import PLAIN_TASK, DagTask, Site
+from airflow_fastpod.errors import FastPodError, PodBuildError
+from airflow_fastpod.pods import numa
+from airflow_fastpod.pods.models import Wire
+from airflow_fastpod.pods.resources import PodResources
+from airflow_fastpod.redaction import explain
+from airflow_fastpod.topology.objects import Topology
+from airflow_fastpod.topology.report import Question, judge_node
+from airflow_fastpod.topology.residents import Resident
+
+_TOPOLOGIES = "/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies"
+
+
+def survey(arguments: argparse.Namespace) -> Wire:
+    site = Site(arguments.template)
+    tasks = {"worker template": PLAIN_TASK}
+    if arguments.dag or arguments.dags:
+        tasks = {str(task): task for task in site.read_dags(arguments.dags, arguments.dag)[0]}
+    described = {subject: _describe(site, subject, task) for subject, task in tasks.items()}
+    scheduler = numa.scheduler_name(site.settings.options)
+    pods = {subject: resources for subject, (resources, _) in described.items()}
+    nodes = _judge_nodes(_connect(arguments), Question(pods, scheduler, arguments.foreign_pods, arguments.fingerprint))
+    usable = [node for node in nodes if node["policy"] and not node["blocked_by"] and not node["cordoned"]]
+    return {
+        "scheduler": scheduler,
+        "foreign_pods_mode": arguments.foreign_pods,
+        "pods": {
+            subject: {**facts, "nodes": [node["node"] for node in usable if node["fit"][subject]["fits"]]}
+            for subject, (_, facts) in described.items()
+        },
+        "nodes": nodes,
+    }
+
+
+def _describe(site: Site, subject: str, task: DagTask) -> tuple[PodResources, Wire]:
+    try:
+        recipe, remarks = site.recipe(task), []
+        try:
+            spec = site.build(task)[1]["spec"]
+        except PodBuildError as error:
+            if not recipe.numa:
+                raise
+            remarks.append(f"The task would fail. {error}")
+            spec = site.build(task._replace(executor_config={**task.executor_config, "fastpod": {"numa": False}}))[1][
+                "spec"
+            ]
+        resources = PodResources(spec)
+    except (PodBuildError, ValueError) as error:
+        raise FastPodError(f"{subject}: {error}") from None
+    if not remarks:
+        remarks = [f"Not Guaranteed: {fault}." for fault in resources.guarantee_faults()]
+    return resources, {
+        "qos_class": resources.qos_class,
+        "exclusive": resources.holds_exclusive_resources,
+        "pinned_cpus": resources.pinned_cpus,
+        "scheduler": spec.get("schedulerName", "default-scheduler"),
+        "remarks": remarks,
+    }
+
+
+def _connect(arguments: argparse.Namespace) -> Kube:
+    configuration = client.Configuration()
+    try:
+        try:
+            path = arguments.kubeconfig or os.environ.get("KUBECONFIG")
+            config.load_kube_config(path, arguments.context, client_configuration=configuration, persist_config=False)
+        except config.ConfigException:
+            if path or arguments.context or "KUBERNETES_SERVICE_HOST" not in os.environ:
+                raise
+            config.load_incluster_config(client_configuration=configuration)
+        return Kube(describe_connection(client.CoreV1Api(client.ApiClient(configuration))))
+    except Exception as error:
+        cause = explain(error) if isinstance(error, config.ConfigException | OSError) else type(error).__name__
+        raise FastPodError(
+            f"Your Kubernetes credentials cannot be loaded; name them with --kubeconfig. {cause}"
+        ) from None
+
+
+def _judge_nodes(kube: Kube, question: Question) -> list[Any]:
+    topologies, residents = {}, defaultdict(list)
+    try:
+        for source in kube.items(_TOPOLOGIES):
+            try:
+                topologies[source["metadata"]["name"]] = Topology.read(source)
+            except (ValueError, KeyError) as error:
+                raise FastPodError(f"NodeResourceTopology {source['metadata']['name']} is malformed: {error}") from None
+        nodes = list(kube.items("/api/v1/nodes"))
+        for pod in kube.items("/api/v1/pods"):
+            if pod["spec"].get("nodeName") in topologies:
+                residents[pod["spec"]["nodeName"]].append(Resident.read(pod))
+    except KubeError as error:
+        advice = {
+            404: "The cluster has no NodeResourceTopology CRD (v1alpha2). Install it, and an exporter such as NFD.",
+            403: "You need to list noderesourcetopologies, nodes and pods across the cluster.",
+        }
+        raise FastPodError(f"{error}. {advice.get(error.status, '')}".strip()) from None
+    if not topologies:
+        raise FastPodError(
+            "The cluster has no NodeResourceTopology objects. Is a per-node exporter, such as NFD, running?"
+        )
+    return [
+        judge_node(node, topologies.get(name := node["metadata"]["name"]), residents[name], question) for node in nodes
+    ]

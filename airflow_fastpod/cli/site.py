@@ -1,0 +1,115 @@
+"""The user's own Airflow, as the executor would see it, without starting anything. Imports Airflow."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from airflow.configuration import conf
+from airflow.exceptions import AirflowConfigException
+from kubernetes.client import V1Pod
+
+from airflow_fastpod import compat
+from airflow_fastpod.bridge.credentials import describe_connection
+from airflow_fastpod.bridge.intake import Intake
+from airflow_fastpod.bridge.settings import Settings
+from airflow_fastpod.cli.kube import Kube
+from airflow_fastpod.errors import ConfigError, FastPodError, suggest
+from airflow_fastpod.executor import FastPodKubernetesExecutor
+from airflow_fastpod.messages import TaskName
+from airflow_fastpod.pods.builder import BuiltPod, Recipe
+from airflow_fastpod.pods.identity import Identity, identity_of
+from airflow_fastpod.redaction import explain, redact
+
+
+class DagTask(NamedTuple):
+    dag_id: str
+    task_id: str
+    queue: str | None = None
+    executor_config: Any = None
+
+    def __str__(self) -> str:
+        return f"{self.dag_id}.{self.task_id}"
+
+
+PLAIN_TASK = DagTask("fastpod", "check")
+
+
+def configured_executors() -> list[str]:
+    """The entries of `[core] executor` that belong to no team."""
+    entries = conf.get_mandatory_value("core", "executor").split(";")[0].rpartition("=")[2]
+    return [entry.strip() for entry in entries.split(",") if entry.strip()]
+
+
+class Site:
+    def __init__(self, template: str | None = None) -> None:
+        """Raises ConfigError."""
+        try:
+            self.executor = FastPodKubernetesExecutor()
+            self.executor.job_id = 0
+            settings = Settings.read(self.executor, self.executor.timings)
+        except (AirflowConfigException, ValueError) as error:
+            raise ConfigError(redact(str(error))) from None
+        if template:
+            settings = replace(settings, defaults=replace(settings.defaults, template_file=template))
+        self.settings = settings
+        self.warnings = list(settings.warnings)
+        self.intake = Intake(self.executor, settings, self.warnings.append)
+
+    def connect(self) -> Kube:
+        """With the executor's credentials. Raises FastPodError."""
+        try:
+            return Kube(describe_connection(compat.client_maker(self.executor)()))
+        except FastPodError:
+            raise
+        except Exception as error:
+            raise FastPodError(f"The executor's credentials cannot be loaded. {explain(error)}") from None
+
+    def identity(self, task: DagTask) -> Identity:
+        args = ["python", "-m", "airflow.sdk.execution_time.execute_workload", "--json-string", "{}"]
+        return identity_of(TaskName(task.dag_id, task.task_id, "fastpod-check", 1, -1), args, "0")
+
+    def recipe(self, task: DagTask) -> Recipe:
+        """Raises PodBuildError."""
+        recipe = self.intake.recipe(task.queue, task.executor_config)
+        if recipe.override is None:
+            return recipe
+        # The scheduler reads overrides back from the database, which makes models of any plain dicts in them.
+        return recipe._replace(override=compat.model_from_wire(compat.sanitize(recipe.override), V1Pod))
+
+    def build(self, task: DagTask) -> tuple[BuiltPod, Any]:
+        """The pod, and its wire form. Raises PodBuildError."""
+        pod = self.intake.builder.build(self.recipe(task), self.identity(task), "check")
+        return pod, json.loads(pod.body)
+
+    def read_dags(self, folder: str | None, dag_id: str | None) -> tuple[list[DagTask], dict[str, str]]:
+        """The tasks that run on Kubernetes, and the last line of each file's import error."""
+        folder = folder or conf.get_mandatory_value("core", "dags_folder")
+        if not Path(folder).expanduser().exists():
+            raise FastPodError(f"The DAG folder {folder} does not exist. Name one with --dags.")
+        bag = compat.load_dags(str(Path(folder).expanduser().absolute()))
+        errors = {
+            str(name): redact(str(trace).strip().rpartition("\n")[2]) for name, trace in bag.import_errors.items()
+        }
+        broken = f" These files cannot be imported: {', '.join(errors)}." if errors else ""
+        if dag_id and dag_id not in bag.dags:
+            raise FastPodError(f"There is no DAG {dag_id!r} in {folder}.{suggest(dag_id, bag.dags)}{broken}")
+        if not bag.dags and not errors:
+            raise FastPodError(f"There is no DAG in {folder}.")
+        dags = [dag for name, dag in sorted(bag.dags.items()) if dag_id in (None, name)]
+        return [task for dag in dags for task in _kubernetes_tasks(dag)], errors
+
+
+def _kubernetes_tasks(dag: Any) -> Iterator[DagTask]:
+    entries = configured_executors()
+    ours = [entry for entry in entries if "KubernetesExecutor" in entry]
+    names = {"KubernetesExecutor", *(part for entry in ours for part in entry.split(":"))}
+    # With none configured, as in a CI job, it is taken to be the default.
+    is_default = not ours or ours[0] == entries[0]
+    for task in dag.tasks:
+        chosen = getattr(task, "executor", None)
+        if (chosen in names or chosen.endswith("KubernetesExecutor")) if chosen else is_default:
+            yield DagTask(dag.dag_id, task.task_id, task.queue, task.executor_config)

@@ -1,0 +1,56 @@
+"""Places where a pod_override does not do what it seems to say, with stock as with us."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+
+from airflow_fastpod.pods.models import Wire
+
+_APPENDED = {"env", "envFrom", "ports", "volumeMounts", "volumeDevices", "volumes", "containers", "initContainers"}
+
+
+def override_surprises(template: Wire, override: Wire, pod: Wire) -> Iterator[tuple[str, str]]:
+    """Each surprise, and how to mend it. `pod` is the result of the merge."""
+    inherited, own = template.get("spec") or {}, override.get("spec") or {}
+    yield from _lost_values("metadata", template.get("metadata") or {}, override.get("metadata") or {})
+    yield from _lost_values("spec", inherited, own)
+    partners = inherited.get("containers") or [{}]
+    for index, (partner, container) in enumerate(zip(partners, own.get("containers") or (), strict=False)):
+        yield from _lost_values(f"spec.containers[{index}]", partner, container)
+        name = partner["name"] if index else "base"
+        if container["name"] not in (name, ""):
+            yield (
+                f"containers pair by position, so pod_override's {container['name']!r} is merged into "
+                f"{f'the container {name!r}' if index else 'the container that runs the task'}, and renames it",
+                f"list V1Container(name={name!r}) before it",
+            )
+    by_name = {container["name"]: container for container in inherited.get("initContainers") or ()}
+    for container in own.get("initContainers") or ():
+        yield from _lost_values(
+            f"spec.initContainers[{container['name']}]", by_name.get(container["name"], {}), container
+        )
+    yield from _clashes("volume", pod["spec"].get("volumes"), "name")
+    for container in pod["spec"]["containers"]:
+        yield from _clashes(
+            f"in container {container['name']!r}, mount path", container.get("volumeMounts"), "mountPath"
+        )
+
+
+def _lost_values(place: str, inherited: Wire, own: Wire) -> Iterator[tuple[str, str]]:
+    for name, value in own.items():
+        # An empty model, unlike an empty mapping, does replace the template's.
+        is_model = value == {} and name not in ("labels", "annotations", "nodeSelector", "overhead")
+        if not value and not is_model and inherited.get(name) and not (name == "containers" and value == []):
+            verb = "is added to" if name in _APPENDED else "loses to"
+            yield (
+                f"pod_override sets {place}.{name} to {json.dumps(value)}, which {verb} the template's value",
+                "give the task its own pod_template_file, or take the field out of the template",
+            )
+
+
+def _clashes(kind: str, items: list[Wire] | None, key: str) -> Iterator[tuple[str, str]]:
+    for name, count in Counter(item.get(key) for item in items or ()).items():
+        if count > 1:
+            yield f"{kind} {name!r} is listed twice, because lists are appended, not merged", "give it another name"

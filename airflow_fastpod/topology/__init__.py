@@ -1,0 +1,1 @@
+"""Judges nodes as scheduler-plugins' NodeResourceTopologyMatch does. Pure."""

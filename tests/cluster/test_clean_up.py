@@ -1,0 +1,139 @@
+"""The skip cache, the clean-up policy, and the sweep of dead schedulers' pods."""
+
+import pytest
+from airflow import settings
+from sqlalchemy import event
+
+from airflow_fastpod.lifecycle.states import State
+from tests.support import kubelet
+from tests.support.fault_proxy import Delay
+from tests.support.rig import key_of, label
+
+POLICIES = pytest.mark.parametrize(
+    ("delete", "on_failure", "kept"), [(True, False, "failed"), (True, True, ""), (False, True, "both")]
+)
+
+
+def policy(delete, on_failure):
+    return {
+        "kubernetes_executor.delete_worker_pods": delete,
+        "kubernetes_executor.delete_worker_pods_on_failure": on_failure,
+    }
+
+
+@pytest.fixture
+def queries(database):
+    made = []
+
+    def record(connection, cursor, statement, *_):
+        made.append(statement)
+
+    event.listen(settings.engine, "before_cursor_execute", record)
+    yield made
+    event.remove(settings.engine, "before_cursor_execute", record)
+
+
+@POLICIES
+def test_each_finished_pod_costs_one_call(start, proxy, delete, on_failure, kept):
+    rig = start(policy(delete, on_failure))
+    good, bad = rig.launch(5), rig.launch(5)
+    rig.run(good + bad)
+    rig.until_seen(State.RUNNING, 10)
+    rig.succeed(good)
+    rig.move(bad, "running", kubelet.failed())
+    rig.until_idle()
+    rig.run_for(0.3)
+    expected = {"": [], "failed": bad, "both": good + bad}[kept]
+    assert {key_of(pod): label(pod, "airflow_executor_done") for pod in rig.pods()} == {
+        t.ti.key: "True" for t in expected
+    }
+    counts = [len(proxy.made(verb)) for verb in ("POST", "PATCH", "DELETE", "GET")]
+    assert counts == [10, len(expected), 10 - len(expected), 0]
+
+
+def test_calls_and_queries_per_task_stay_at_their_floor(start, proxy, queries):
+    rig = start(row_recheck=300, lease=900)
+    rig.until(lambda: proxy.made("WATCH", 200))
+    tasks = rig.queue(200)
+    queries.clear()
+    rig.beat()
+    assert len(queries) == 1
+    rig.until_seen(State.PENDING, 200)
+    rig.succeed(tasks)
+    rig.until_idle()
+    assert len(queries) <= 8
+    assert [len(proxy.made(verb)) for verb in ("POST", "DELETE", "PATCH", "GET")] == [200, 200, 0, 0]
+    assert all("PartialObjectMetadata" in call.headers["Accept"] for call in proxy.made("POST") + proxy.made("DELETE"))
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_repeated_and_relisted_events_cost_no_query_and_no_call(start, proxy, queries, enabled):
+    rig = start({"fastpod.resync_period": 0.4, "fastpod.skip_completed": enabled})
+    proxy.rule = lambda call: Delay(before=30) if call.verb == "DELETE" else None
+    tasks = rig.launch(3)
+    rig.succeed(tasks)
+    rig.until(lambda: len(proxy.made("DELETE")) == 3)
+    queries.clear()
+    proxy.calls.clear()
+    arrivals = []
+    apply = rig.ledger.apply
+    rig.ledger.apply = lambda report: (arrivals.append(report), apply(report))
+    for pod in rig.pods():
+        rig.relabel(pod, touched="yes")
+    rig.until(lambda: len(proxy.made("LIST")) >= 4)
+    assert queries == []
+    assert {call.verb for call in proxy.calls} <= {"LIST", "WATCH"}
+    assert bool(arrivals) is not enabled
+    assert (rig.seen.counts["fastpod.skip_cache.hits"] >= 6) is enabled
+    assert (rig.seen.counts["fastpod.skip_cache.misses"] > 0) is enabled
+    assert rig.seen.gauges["fastpod.skip_cache.size"] == 3 * enabled
+
+
+def test_later_launch_under_the_same_key_is_not_swallowed(start):
+    rig = start()
+    (task,) = rig.launch()
+    rig.move([task], "running", kubelet.RUNNING)
+    rig.until_seen(State.RUNNING)
+    rig.move([task], "up_for_reschedule", kubelet.SUCCEEDED)
+    rig.until_idle()
+    rig.queue_again(task)
+    rig.until_seen(State.PENDING)
+    rig.succeed([task])
+    rig.until_idle()
+    assert [state for state, _ in rig.events[task.ti.key]] == ["up_for_reschedule", "success"]
+
+
+@POLICIES
+def test_sweep_takes_only_what_dead_schedulers_have_finished_with(start, delete, on_failure, kept):
+    dead, living, unknown = start(), start(), start()
+    good, bad, adoptable, running = dead.launch(4)
+    others = living.launch() + unknown.launch()
+    dead.die()
+    unknown.die()
+    unknown.sql("DELETE FROM job WHERE id = %s", unknown.job)
+    dead.succeed([good, *others])
+    dead.move([bad], "failed", kubelet.failed())
+    dead.move([adoptable], "running", kubelet.failed())
+    dead.move([running], "failed", kubelet.RUNNING)
+    rig = start({**policy(delete, on_failure), "scheduler.orphaned_tasks_check_interval": 0.5})
+    rig.until(lambda: rig.seen.counts["fastpod.swept_pods"] == 2)
+    rig.run_for(1)
+    marked = {"": [], "failed": [bad], "both": [good, bad]}[kept]
+    assert {key_of(pod): label(pod, "airflow_executor_done") for pod in rig.pods()} == {
+        **{task.ti.key: "True" for task in marked},
+        **{task.ti.key: None for task in (adoptable, running, *others)},
+    }
+
+
+def test_sweep_goes_behind_new_launches(start, proxy):
+    dead = start()
+    leftovers = dead.launch(120)
+    dead.die()
+    dead.succeed(leftovers)
+    proxy.rule = lambda call: Delay(before=0.5) if call.verb == "DELETE" else None
+    rig = start()
+    rig.until(lambda: proxy.made("DELETE"))
+    tasks = rig.launch(20)
+    assert len(rig.pods()) > 80
+    proxy.rule = None
+    rig.until(lambda: rig.keys_with_pods() == {task.ti.key for task in tasks})

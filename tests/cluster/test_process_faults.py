@@ -1,0 +1,228 @@
+"""Schedulers, launchers and databases that die or freeze. The numbers are the rows in docs/lifecycle.md."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+
+import psutil
+import pytest
+from airflow.providers.cncf.kubernetes.executors.kubernetes_executor import KubernetesExecutor
+
+from airflow_fastpod.lifecycle.states import State
+from airflow_fastpod.sandbox.workloads import make_workload, queue_rows
+from tests.support import kubelet
+from tests.support.fault_proxy import CUT, LOSE_REPLY, Delay, first, refusal
+from tests.support.rig import label, wait_for
+
+
+def owners(rig):
+    return {label(pod, "airflow-worker") for pod in rig.pods()}
+
+
+@pytest.mark.parametrize("fault", [lambda: refusal(500), LOSE_REPLY], ids=["refused", "reply-lost"])
+def test_14_adoption_survives_a_failed_patch_and_pods_that_finish_meanwhile(start, proxy, fault):
+    old = start()
+    tasks = old.launch(4)
+    old.run(tasks)
+    old.die()
+    old.delete(old.pod_of(tasks[3]))
+    old.succeed(tasks[:1])
+    new, orphans = start(), old.orphans(tasks)
+    proxy.rule = first(2, "PATCH", fault)
+    assert new.adopt(orphans) == orphans[3:]
+    assert new.adopt(orphans[:3]) == [], "Airflow may repeat the call"
+    new.succeed(tasks[1:2])
+    new.until(lambda: new.slots == 1 and len(new.pods()) == 1 and owners(new) == {str(new.job)})
+    new.succeed(tasks[2:3])
+    assert [new.outcome(task) for task in tasks[:3]] == [("success", None)] * 3
+    assert len(proxy.made("POST")) == 4
+
+
+def test_14_adoption_past_its_deadline_keeps_every_task_and_finishes_later(start, proxy):
+    old = start()
+    alive, podless = old.launch(2)
+    old.run([alive, podless])
+    old.die()
+    old.delete(old.pod_of(podless))
+    proxy.rule = lambda call: CUT
+    new = start(adoption_deadline=0.5)
+    assert new.adopt(old.orphans([alive, podless])) == []
+    assert new.slots == 2
+    proxy.rule = None
+    assert "left no pod" in new.outcome(podless)[1]
+    new.until(lambda: owners(new) == {str(new.job)})
+    assert new.slots == 1
+
+
+def test_14_adoption_prefers_the_live_pod_and_reads_every_page(start, proxy):
+    old = start()
+    tasks = old.launch(520)
+    old.set_status(old.pod_of(tasks[0]), kubelet.rejected("OutOfcpu"))
+    proxy.rule = lambda call: CUT if call.verb == "PATCH" else None
+    old.until(lambda: old.admin.count_pods(old.namespace) == 521)
+    old.die()
+    proxy.rule = None
+    new = start(adoption_deadline=30)
+    assert new.adopt(old.orphans(tasks, "queued")) == []
+    new.until_seen(State.PENDING, 520)
+    assert any("continue" in call.query for call in proxy.made("LIST"))
+    assert not new.events
+
+
+@pytest.mark.every_version
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("kinds", [(KubernetesExecutor, None), (None, KubernetesExecutor)], ids=["upgrade", "rollback"])
+def test_14_stock_and_fastpod_adopt_each_others_pods(start, cluster, kinds):
+    direct = {"kubernetes_executor.config_file": cluster.kubeconfig()}
+    old = start(direct, kind=kinds[0])
+    tasks = old.launch(3)
+    old.run(tasks)
+    old.executor.end()
+    new = start(direct, kind=kinds[1])
+    assert new.adopt(old.orphans(tasks)) == []
+    new.until(lambda: owners(new) == {str(new.job)})
+    assert new.slots == 3
+    new.succeed(tasks)
+    new.until(lambda: not new.slots and not new.pods())
+    assert [new.events[task.ti.key][-1][0] for task in tasks] == ["success"] * 3
+
+
+def test_21_launcher_killed_again_and_again_loses_and_doubles_nothing(start, proxy):
+    rig = start({"fastpod.max_concurrent_requests": 16})
+    proxy.rule = lambda call: Delay(after=0.2) if call.verb in ("POST", "DELETE") else None
+    tasks = rig.queue(150)
+    killed = []
+
+    def kill_after(verb, calls):
+        rig.until(lambda: len(proxy.made(verb)) >= calls and rig.launcher.pid not in killed)
+        killed.append(rig.launcher.pid)
+        os.kill(killed[-1], signal.SIGKILL)
+
+    kill_after("POST", 30)
+    kill_after("POST", 90)
+    rig.until_seen(State.PENDING, 150)
+    rig.run(tasks)
+    kill_after("POST", 0)
+    rig.delete(rig.pod_of(tasks[0]))
+    rig.succeed(tasks[1:])
+    kill_after("DELETE", 30)
+    rig.until_idle()
+    assert len(proxy.made("POST", 201)) == 150
+    assert rig.outcome(tasks[0])[0] == "failed"
+    assert [rig.outcome(task) for task in tasks[1:]] == [("success", None)] * 149
+    assert (rig.slots, rig.pods(), rig.seen.counts["fastpod.launcher_restarts"]) == (0, [], 4)
+    assert not any(map(psutil.pid_exists, killed))
+
+
+def test_21_frozen_launcher_does_not_block_the_heartbeat(start):
+    rig = start()
+    rig.launch()
+    os.kill(rig.launcher.pid, signal.SIGSTOP)
+    rig.queue(600)  # more than a socket's buffer takes
+    rig.until_seen(State.CREATING, 600)
+    pid = rig.launcher.pid
+    rig.executor.end()
+    assert not psutil.pid_exists(pid)
+
+
+def test_21_launcher_ends_with_a_killed_scheduler_whose_fork_keeps_the_socket_open(start):
+    start()  # for its settings, which the script inherits
+    script = """
+        import os, sys, time
+        from airflow_fastpod import FastPodKubernetesExecutor
+        executor = FastPodKubernetesExecutor()
+        executor.job_id = 1
+        executor.start()
+        launcher = executor._engine.link.process.pid
+        if os.fork() == 0:
+            executor.end()
+            print("pids", launcher, os.getpid(), flush=True)
+        time.sleep(120)
+    """
+    with subprocess.Popen([sys.executable, "-c", textwrap.dedent(script)], stdout=subprocess.PIPE, text=True) as parent:
+        line = next(line for line in parent.stdout if line.startswith("pids"))
+        launcher, fork = (psutil.Process(int(pid)) for pid in line.split()[1:])
+        try:
+            assert launcher.status() != psutil.STATUS_ZOMBIE, "the fork's end() stopped its parent's launcher"
+            parent.kill()
+            wait_for(lambda: not launcher.is_running() or launcher.status() == psutil.STATUS_ZOMBIE, 10)
+        finally:
+            parent.kill()
+            fork.kill()
+
+
+def test_22_outcomes_wait_for_a_database_that_is_down(start, postgres):
+    rig = start(lease=1)
+    tasks = rig.launch(6)
+    rig.run(tasks)
+    rig.until_seen(State.RUNNING, 6)
+    rig.set_rows(tasks[1:], "success")
+    late = make_workload("dag", "late", f"late-{rig.job}")
+    queue_rows([late], rig.job)
+    postgres.stop()
+    try:
+        rig.executor.queue_workload(late, None)
+        for task in tasks:
+            rig.set_status(rig.pod_of(task), kubelet.failed(137) if task is tasks[0] else kubelet.SUCCEEDED)
+        rig.run_for(4)
+        assert (rig.slots, rig.events, len(rig.pods())) == (7, {}, 6)
+    finally:
+        postgres.start()
+    assert [rig.outcome(task)[0] for task in tasks] == ["failed"] + ["success"] * 5
+    rig.until(lambda: rig.keys_with_pods() == {tasks[0].ti.key, late.ti.key})
+
+
+@pytest.mark.parametrize("launcher_freezes_too", [False, True])
+def test_23_resumed_scheduler_touches_nothing_that_is_now_anothers(start, proxy, launcher_freezes_too):
+    old = start(lease=1)
+    old.set_quota(pods="3")
+    pending, running, finishing = old.launch(3)
+    old.run([running, finishing])
+    (waiting,) = old.queue()
+    old.until(lambda: old.notes("pod waiting"))
+    # This one's delete is ordered, and still being retried when the scheduler freezes.
+    proxy.rule = lambda call: refusal(503) if call.verb == "DELETE" else None
+    old.executor.revoke_task(ti=pending.ti)
+    old.until(lambda: proxy.made("DELETE"))
+    if launcher_freezes_too:
+        os.kill(old.launcher.pid, signal.SIGSTOP)
+    new = start()
+    new.run_for(1.2)
+    orphans = old.orphans([pending, running, finishing, waiting])
+    assert new.adopt(orphans) == orphans[3:]
+    new.sql("UPDATE task_instance SET state = NULL, queued_by_job_id = NULL WHERE id = %s", str(waiting.ti.id))
+    new.until(lambda: owners(new) == {str(new.job)})
+    new.set_status(new.pod_of(finishing), kubelet.failed())
+    new.set_quota(pods="10")
+    proxy.rule = None
+    proxy.calls.clear()
+    os.kill(old.launcher.pid, signal.SIGCONT)
+    new.run_for(2)
+    old.until_idle()
+    assert (old.slots, old.events, len(old.pods())) == (0, {}, 3)
+    assert not proxy.made("POST") + proxy.made("DELETE", 200)
+
+
+def test_resync_repairs_slots_and_says_so(start):
+    rig = start({"fastpod.resync_period": 0.5}, stale_running=0.5)
+    healthy, hung = rig.launch(2)
+    rig.run([healthy, hung])
+    rig.until_seen(State.RUNNING, 2)
+    rig.set_rows([hung], "failed")
+    rig.executor.running.discard(healthy.ti.key)
+    rig.executor.running.add(healthy.ti.key._replace(task_id="ghost"))
+    rig.until(lambda: rig.seen.counts["fastpod.repairs"] == 3)
+    assert rig.executor.running == {healthy.ti.key}
+    assert sum(line.startswith("Repaired") for line in rig.seen.lines) == 3
+
+
+def test_task_ended_by_the_scheduler_frees_its_slot_and_its_pod_is_still_cleaned_up(start):
+    rig = start()
+    (task,) = rig.launch()
+    rig.run([task])
+    rig.executor.change_state(task.ti.key, "failed", remove_running=True)
+    rig.move([task], "failed", kubelet.SUCCEEDED)
+    rig.until_idle()
+    assert (rig.slots, rig.pods(), rig.events[task.ti.key]) == (0, [], [("failed", None)])

@@ -1,0 +1,133 @@
+import itertools
+import os
+
+import pytest
+
+from airflow_fastpod.sandbox.cluster import Cluster
+from airflow_fastpod.sandbox.installation import Installation
+from airflow_fastpod.sandbox.postgres import Postgres, query
+from airflow_fastpod.sandbox.processes import Workspace
+
+_serial = itertools.count(1)
+
+
+@pytest.fixture(scope="session")
+def workspace():
+    with Workspace() as workspace:
+        yield workspace
+
+
+@pytest.fixture(scope="session")
+def cluster(workspace):
+    """With the quota controller and kube-scheduler, but no node: pods stay Pending until a test moves them."""
+    cluster = Cluster(workspace)
+    cluster.start_controllers()
+    cluster.start_scheduler()
+    return cluster
+
+
+@pytest.fixture(scope="session")
+def postgres(workspace, cluster):
+    server = Postgres(workspace)
+    query(server.url(), "CREATE DATABASE migrated")
+    Installation(workspace, cluster, server.url("migrated"), "default").run_commands(["db", "migrate"])
+    return server
+
+
+def new_database(postgres):
+    name = f"airflow{next(_serial)}"
+    query(postgres.url(), f"CREATE DATABASE {name} TEMPLATE migrated")
+    return postgres.url(name)
+
+
+@pytest.fixture(scope="session")
+def database(postgres):
+    """The database of this process's own Airflow."""
+    from airflow import settings
+
+    url = new_database(postgres)
+    os.environ["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] = url.replace("postgresql:", "postgresql+psycopg2:")
+    settings.dispose_orm()
+    settings.configure_vars()
+    settings.configure_orm()
+    return url
+
+
+@pytest.fixture
+def new_namespace(cluster):
+    made = []
+
+    def make(labels=None):
+        made.append(f"test-{next(_serial)}")
+        cluster.admin.add_namespace(made[-1], labels)
+        return made[-1]
+
+    yield make
+    for name in made:
+        cluster.admin.call("DELETE", f"/api/v1/namespaces/{name}/pods?gracePeriodSeconds=0")
+
+
+@pytest.fixture
+def namespace(new_namespace):
+    return new_namespace()
+
+
+@pytest.fixture
+def proxy(cluster):
+    from tests.support.fault_proxy import FaultProxy
+
+    with FaultProxy(cluster) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def start(cluster, database, namespace, proxy, monkeypatch):
+    """Starts an executor in this process, behind the fault proxy, with the Helm chart's rights."""
+    from tests.support.rig import Rig
+
+    rigs = []
+
+    def start(settings=None, **arguments):
+        rigs.append(Rig(cluster, database, namespace, proxy, monkeypatch, settings or {}, **arguments))
+        return rigs[-1]
+
+    yield start
+    for rig in rigs:
+        rig.executor.end()
+
+
+@pytest.fixture
+def mutation_hook():
+    """Registers a pod_mutation_hook, as a policy plugin does."""
+    from airflow import policies
+
+    from airflow_fastpod import compat
+
+    manager = compat.policy_plugins()
+    plugins = []
+
+    def register(function):
+        class Plugin:
+            @policies.hookimpl
+            def pod_mutation_hook(self, pod):
+                function(pod)
+
+        plugins.append(Plugin())
+        manager.register(plugins[-1])
+
+    yield register
+    for plugin in plugins:
+        manager.unregister(plugin)
+
+
+@pytest.fixture
+def install(cluster, postgres, namespace):
+    """A whole Airflow with its own database, whose processes end with the test."""
+    with Workspace() as workspace:
+
+        def install(dags, settings=None):
+            airflow = Installation(workspace, cluster, new_database(postgres), namespace, settings)
+            (airflow.home / "dags" / "dags.py").write_text(dags)
+            return airflow
+
+        yield install

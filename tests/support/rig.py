@@ -1,0 +1,257 @@
+"""Plays the scheduler's loop and the kubelet around one real executor."""
+
+import base64
+import contextlib
+import itertools
+import time
+from collections import Counter, defaultdict
+from types import SimpleNamespace
+
+from airflow_fastpod import FastPodKubernetesExecutor, compat
+from airflow_fastpod.messages import Timings
+from airflow_fastpod.sandbox.installation import as_environment
+from airflow_fastpod.sandbox.postgres import query
+from airflow_fastpod.sandbox.workloads import make_workload, new_job, queue_rows
+from tests.support import kubelet
+from tests.support.pods import MINIMAL
+
+QUICK = {"row_recheck": 0.3, "relaunch_backoff": 0.1}
+_runs = itertools.count()
+
+
+def wait_for(condition, seconds=60, each_turn=None):
+    deadline = time.monotonic() + seconds
+    while True:
+        if each_turn:
+            each_turn()
+        if result := condition():
+            return result
+        assert time.monotonic() < deadline, f"not true within {seconds} s: line {condition.__code__.co_firstlineno}"
+        time.sleep(0.04)
+
+
+class Recorder:
+    """Takes the place of the executor's logger and of the metrics back end."""
+
+    def __init__(self):
+        self.lines, self.counts, self.gauges, self.timers, self.tags = [], Counter(), {}, set(), []
+
+    def _write(self, text, *arguments, **_):
+        self.lines.append(text % arguments if arguments else text)
+
+    debug = info = warning = error = exception = _write
+
+    def isEnabledFor(self, level):  # noqa: N802
+        return True
+
+    def incr(self, name, count=1, tags=None):
+        self.counts[name + (f":{tags['status']}" if tags and "status" in tags else "")] += count
+        self.tags.append(tags)
+
+    def gauge(self, name, value, tags=None):
+        self.gauges[name] = value
+
+    def timing(self, name, duration, tags=None):
+        self.timers.add(name)
+
+    def timer(self, name, tags=None):
+        self.timers.add(name)
+        return contextlib.nullcontext()
+
+
+class Rig:
+    def __init__(self, cluster, database, namespace, proxy, monkeypatch, settings, kind=None, team=None, **timings):
+        self.cluster, self.admin, self.namespace, self.proxy = cluster, cluster.admin, namespace, proxy
+        self.database = database
+        defaults = {
+            "core.parallelism": 5000,
+            "kubernetes_executor.in_cluster": False,
+            "kubernetes_executor.config_file": cluster.kubeconfig(port=proxy.port),
+            "kubernetes_executor.namespace": namespace,
+            "kubernetes_executor.pod_template_file": MINIMAL,
+        }
+        for name, value in as_environment({**defaults, **settings}).items():
+            monkeypatch.setenv(name.replace("AIRFLOW__", f"AIRFLOW__{team.upper()}___") if team else name, str(value))
+        self.seen = Recorder()
+        monkeypatch.setattr(compat, "stats", lambda: self.seen)
+        self.executor = (kind or FastPodKubernetesExecutor)(**({"team_name": team} if team else {}))
+        self.executor._log = self.seen
+        self.executor.timings = Timings(**{**QUICK, **timings})
+        self.job = self.executor.job_id = new_job()
+        self.events = defaultdict(list)  # by key, QUEUED aside
+        self.audit = []
+        self.executor.start()
+
+    # The scheduler
+
+    def queue(self, count=1, config=None, *, dag_id="dag", task_id="task", run_id=None, **fields):
+        run_id = run_id or f"run-{next(_runs)}"
+        batch = [
+            make_workload(dag_id, task_id, run_id, map_index=index, executor_config=config, **fields)
+            for index in range(count)
+        ]
+        queue_rows(batch, self.job)
+        for workload in batch:
+            self.executor.queue_workload(workload, None)
+        return batch
+
+    def launch(self, count=1, config=None, **fields):
+        """Queue tasks, and wait for their pods."""
+        batch = self.queue(count, config, **fields)
+        self.until(lambda: {task.ti.key for task in batch} <= self.keys_with_pods())
+        return batch
+
+    def queue_again(self, task):
+        self.sql("UPDATE task_instance SET state = 'queued', queued_dttm = now() WHERE id = %s", str(task.ti.id))
+        self.executor.queue_workload(task, None)
+
+    def beat(self):
+        self.executor.heartbeat()
+        for key, (state, info) in self.executor.get_event_buffer().items():
+            if (state, info) != ("queued", str(self.job)):
+                self.events[key].append((state, info))
+        while self.executor._task_event_logs:
+            self.audit.append(self.executor._task_event_logs.popleft())
+
+    def until(self, condition, seconds=40):
+        return wait_for(condition, seconds, self.beat)
+
+    def run_for(self, seconds):
+        """For showing that something does not happen."""
+        end = time.monotonic() + seconds
+        self.until(lambda: time.monotonic() >= end, seconds + 30)
+
+    def until_idle(self):
+        self.until(lambda: not self.ledger.launches)
+
+    def until_seen(self, state, count=1):
+        self.until(lambda: len(self.ledger.in_state(state)) == count)
+
+    def outcome(self, task):
+        (event,) = self.until(lambda: self.events.get(task.ti.key))
+        return event
+
+    def orphans(self, tasks, state="running"):
+        """The task instances that Airflow offers for adoption."""
+        return [
+            SimpleNamespace(
+                **task.ti.key._asdict(), key=task.ti.key, id=task.ti.id, state=state, queued_by_job_id=self.job
+            )
+            for task in tasks
+        ]
+
+    def adopt(self, orphans):
+        handed_back = self.executor.try_adopt_task_instances(orphans)
+        for orphan in orphans:
+            if orphan not in handed_back:
+                self.sql("UPDATE task_instance SET queued_by_job_id = %s WHERE id = %s", self.job, str(orphan.id))
+        return list(handed_back)
+
+    def die(self):
+        self.launcher.kill()
+        self.executor._engine.link.credentials.stop()
+        self.executor._engine = None
+        self.sql("UPDATE job SET state = 'failed' WHERE id = %s", self.job)
+
+    @property
+    def slots(self):
+        return len(self.executor.running)
+
+    @property
+    def ledger(self):
+        return self.executor._engine.ledger
+
+    @property
+    def launcher(self):
+        return self.executor._engine.link.process
+
+    def notes(self, event):
+        return [entry.extra for entry in self.audit if entry.event == event]
+
+    # The database
+
+    def sql(self, statement, *parameters):
+        return query(self.database, statement, *parameters)
+
+    def set_rows(self, tasks, state):
+        ids = tuple(str(task.ti.id) for task in tasks)
+        self.sql("UPDATE task_instance SET state = %s WHERE id IN %s", state, ids)
+
+    # The cluster
+
+    def pods(self, namespace=None):
+        return self.admin.pods(namespace or self.namespace)
+
+    def keys_with_pods(self):
+        return {key_of(pod) for pod in self.pods()}
+
+    def pods_of(self, task):
+        return [pod for pod in self.pods() if key_of(pod) == task.ti.key]
+
+    def pod_of(self, task):
+        (pod,) = self.pods_of(task)
+        return pod
+
+    def set_status(self, pod, status):
+        # A merge patch replaces the list of containers whole.
+        self.admin.call("PATCH", f"{path_of(pod)}/status", {"status": status})
+
+    def move(self, tasks, row_state, status):
+        self.set_rows(tasks, row_state)
+        keys = {task.ti.key for task in tasks}
+        for pod in self.pods():
+            if key_of(pod) in keys and pod["status"]["phase"] in ("Pending", "Running"):
+                self.set_status(pod, status)
+
+    def run(self, tasks):
+        self.move(tasks, "running", kubelet.RUNNING)
+
+    def succeed(self, tasks):
+        self.move(tasks, "success", kubelet.SUCCEEDED)
+
+    def delete(self, pod, grace=0):
+        self.admin.call("DELETE", f"{path_of(pod)}?gracePeriodSeconds={grace}")
+
+    def relabel(self, pod, **labels):
+        self.admin.call("PATCH", path_of(pod), {"metadata": {"labels": labels}})
+
+    def set_quota(self, namespace=None, **hard):
+        namespace = namespace or self.namespace
+        hard = {name.replace("_", "."): value for name, value in hard.items()}
+        if self.admin.call("GET", f"/api/v1/namespaces/{namespace}/resourcequotas")["items"]:
+            self.admin.quota(namespace, hard)
+        else:
+            self.admin.add_quota(namespace, hard)
+        wait_for(lambda: (status := self.admin.quota(namespace)).get("hard") == hard and status.get("used"))
+
+    def add_webhook(self, namespace, review):
+        self.proxy.webhook = review
+        hook = {
+            "name": "policy.example.com",
+            "clientConfig": {
+                "url": f"https://127.0.0.1:{self.proxy.port}/webhook",
+                "caBundle": base64.b64encode(self.cluster.ca_file.read_bytes()).decode(),
+            },
+            "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}],
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
+            "admissionReviewVersions": ["v1"],
+            "sideEffects": "None",
+            "timeoutSeconds": 30,
+        }
+        path = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations"
+        self.admin.call("POST", path, {"metadata": {"name": namespace}, "webhooks": [hook]})
+        self.run_for(0.5)  # the server's own informer has to see it
+
+
+def path_of(pod):
+    return f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods/{pod['metadata']['name']}"
+
+
+def key_of(pod):
+    notes = pod["metadata"].get("annotations", {})
+    numbers = int(notes.get("try_number", 0)), int(notes.get("map_index", -1))
+    return notes.get("dag_id"), notes.get("task_id"), notes.get("run_id"), *numbers
+
+
+def label(pod, name):
+    return pod["metadata"]["labels"].get(name)
