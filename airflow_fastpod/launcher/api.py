@@ -41,6 +41,8 @@ class Reply(NamedTuple):
     @property
     def passing(self) -> bool:
         """The request itself is not at fault, so the same one may work later."""
+        if self.status == 404:  # a proxy that has lost its back end says this too, but not in the server's words
+            return self.details.reason != "NotFound"
         return self.status in (NO_ANSWER, 401, 408, 429) or self.status >= 500
 
     @property

@@ -57,7 +57,7 @@ class Hands:
 
 def _worth_retrying(reply: Reply) -> bool:
     # A role is often missing for a moment while a chart is upgraded.
-    return reply.passing or reply.status == 403 or (reply.status == 404 and reply.details.reason != "NotFound")
+    return reply.passing or reply.status == 403
 
 
 class Disposal(Call):

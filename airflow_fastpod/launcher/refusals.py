@@ -40,4 +40,7 @@ def classify(reply: Reply) -> tuple[Refusal, str]:
 
 def _amounts(listing: str) -> dict[str, int]:
     pairs = (item.partition("=") for item in listing.split(","))
-    return {name: millis(amount) for name, _, amount in pairs}
+    try:
+        return {name: millis(amount) for name, _, amount in pairs}
+    except ValueError:
+        return {}

@@ -115,8 +115,7 @@ class Tracker:
         if reply.ok:
             pod = decode_pod(reply.body)
             return pod if ref.uid in ("", pod.metadata.uid) else None
-        # A proxy that has lost its back end says 404 too, but not in the API server's words.
-        return None if reply.status == 404 and reply.details.reason == "NotFound" else reply
+        return None if reply.status == 404 and not reply.passing else reply
 
     def _look_up(self, known: _Known, *, by_comparison: bool) -> None:
         if not known.being_looked_up:

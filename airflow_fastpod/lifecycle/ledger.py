@@ -277,7 +277,7 @@ class Ledger:
         failure = launch.ending.failure
         if row is None or verdict in (Verdict.STALE, Verdict.ELSEWHERE):
             self._release(launch, None)
-        elif failure is None:
+        elif failure is None or row.state == "success":
             # A blind SUCCESS would fail a task that is still running, so repeat what the row says.
             self._release(launch, row.state)
         elif verdict is Verdict.WAITING and self._may_relaunch(launch, task):

@@ -1,0 +1,97 @@
+import json
+
+import pytest
+
+from airflow_fastpod.sandbox.installation import example_dags
+from tests.support.commands import assert_lines, findings, run
+from tests.support.pods import HEAVY
+
+DAGS = """
+from airflow.sdk import DAG, BaseOperator
+from kubernetes.client import models as k8s
+
+print("DAG files print")
+
+def task(name, *containers, **spec):
+    pod = k8s.V1Pod(spec=k8s.V1PodSpec(containers=list(containers), **spec))
+    BaseOperator(task_id=name, executor_config={"pod_override": pod})
+
+with DAG("surprises"):
+    BaseOperator(task_id="plain")
+    BaseOperator(task_id="plain_too")
+    BaseOperator(task_id="local", executor="LocalExecutor")
+    task("zero", termination_grace_period_seconds=0, tolerations=[])
+    task("sidecar_first", k8s.V1Container(name="proxy", image="proxy"))
+    task("clash", volumes=[k8s.V1Volume(name="logs", empty_dir=k8s.V1EmptyDirVolumeSource())])
+
+with DAG("broken"):
+    BaseOperator(task_id="no_template", executor_config={"pod_template_file": "gone.yaml"})
+    BaseOperator(task_id="moody")
+"""
+# It gives another result each time, which is how a difference can be had at all.
+MOODY_HOOK = """
+import itertools
+from kubernetes.client import V1EnvVar
+
+calls = itertools.count()
+
+def pod_mutation_hook(pod):
+    if pod.metadata.labels["task_id"] == "moody":
+        pod.spec.containers[0].env.append(V1EnvVar(name="PASSWORD", value=f"hunter{next(calls)}"))
+        pod.spec.priority_class_name = f"class-{next(calls)}"
+"""
+
+
+@pytest.fixture
+def airflow(install):
+    settings = {"kubernetes_executor.pod_template_file": HEAVY, "core.executor": "KubernetesExecutor,LocalExecutor"}
+    return install(DAGS, settings)
+
+
+def diff(airflow, *arguments):
+    return run("fastpod", "diff", *arguments, environment=airflow.environment)
+
+
+@pytest.mark.every_version
+def test_examples_get_the_same_pods(install):
+    result = diff(install("", {"fastpod.numa_profile": "volcano"}), "--dags", example_dags(), "--dry-run")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "10 of 10 tasks get the same pod as with stock. Dry runs: 4. Faults: 0. Warnings: 0." in result.stdout
+    assert "numa_pinned.crunch: the NUMA profile adds" in result.stdout
+
+
+def test_overrides_that_silently_lose_and_the_dry_run(airflow, cluster, namespace):
+    result = diff(airflow, "--dag", "surprises", "--dry-run", "--json")
+    assert result.returncode == 1
+    assert {name: json.loads(result.stdout)[name] for name in ("tasks", "same")} == {"tasks": 5, "same": 5}
+    assert_lines(
+        findings(result, "warning"),
+        "zero: pod_override sets spec.terminationGracePeriodSeconds to 0, which loses to the template's value",
+        "zero: pod_override sets spec.tolerations to [], which loses",
+        "'proxy' is merged into the container that runs the task",
+        "clash: volume 'logs' is listed twice",
+    )
+    assert_lines(findings(result, "fault"), "clash: the dry run failed. HTTP 422 Invalid")
+    assert cluster.admin.pods(namespace) == []
+
+
+def test_differences_faults_and_hidden_secrets(airflow):
+    (airflow.home / "config").mkdir()
+    (airflow.home / "config" / "airflow_local_settings.py").write_text(MOODY_HOOK)
+    (airflow.home / "dags" / "typo.py").write_text("import airflow.no_such_dag_module\n")
+    result = diff(airflow, "--dag", "broken", "--json")
+    assert result.returncode == 1
+    assert_lines(
+        findings(result, "fault"),
+        "typo.py: cannot be imported",
+        "no_template: the task would fail. Pod template gone.yaml: the file does not exist",
+        "spec.containers[0].env[26].value differs: stock has ***, fastpod has ***",
+        'spec.priorityClassName differs: stock has "class-',
+    )
+    assert "hunter" not in result.stdout + result.stderr
+
+
+def test_unknown_dag(airflow):
+    result = diff(airflow, "--dag", "suprises")
+    assert result.returncode == 2
+    assert "Did you mean 'surprises'?" in result.stderr

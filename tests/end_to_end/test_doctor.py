@@ -1,0 +1,93 @@
+import pytest
+
+from airflow_fastpod.provider_info import EXECUTOR_PATH
+from airflow_fastpod.sandbox.postgres import query
+from airflow_fastpod.sandbox.processes import free_port
+from tests.support.commands import assert_lines, findings, run
+from tests.support.rig import wait_for
+
+ROOMY = {
+    "core.parallelism": 256,
+    "core.max_active_tasks_per_dag": 256,
+    "scheduler.max_tis_per_query": 128,
+    "scheduler.scheduler_idle_sleep_time": 0.1,
+}
+
+
+def doctor(airflow, *arguments):
+    return run("fastpod", "doctor", *arguments, environment=airflow.environment)
+
+
+@pytest.mark.every_version
+def test_sound_installation(install, cluster, namespace):
+    airflow = install("", ROOMY)
+    query(airflow.database_url, "UPDATE slot_pool SET slots = 256")
+    result = doctor(airflow)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.endswith("Faults: 0. Warnings: 0.\n")
+    assert "accepts a worker pod" in result.stdout
+    assert cluster.admin.pods(namespace) == []
+
+
+def test_faults_and_how_to_mend_them(install, cluster, namespace, new_namespace, tmp_path):
+    limited = new_namespace()
+    role = {"rules": [{"apiGroups": [""], "resources": ["pods", "pods/log"], "verbs": ["create", "get", "list"]}]}
+    cluster.admin.call("PATCH", f"/apis/rbac.authorization.k8s.io/v1/namespaces/{limited}/roles/pod-launcher", role)
+    (tmp_path / "pod.yaml").write_text("spec:\n  restartPolicy: Never\n  containers:\n  - name: base\n    imge: x\n")
+    settings = {
+        **ROOMY,
+        "core.executor": f"KubernetesExecutor,{EXECUTOR_PATH}",
+        "kubernetes_executor.multi_namespace_mode": True,
+        "kubernetes_executor.multi_namespace_mode_namespace_list": f"{namespace},{limited}",
+    }
+    airflow = install("", settings)
+    (airflow.home / "airflow.cfg").write_text("[fastpod]\nWait_For_Qouta = no\n[FastPod]\nskip_completed = no\n")
+    result = doctor(airflow, "--json", "--template", tmp_path / "pod.yaml")
+    assert result.returncode == 1
+    assert_lines(
+        findings(result, "fault"),
+        "would handle each other's pods",
+        f"in namespace {limited}, cannot patch, watch, delete pods bind the scheduler's account",
+        "spec.containers[0].image: Required value",
+    )
+    assert_lines(
+        findings(result, "warning"),
+        "Did you mean 'wait_for_quota'?",
+        "[FastPod] is ignored",
+        "line 5: spec.containers[0].imge is not a pod field, and is ignored. Did you mean 'image'?",
+        "default_pool has 128 slots",
+    )
+
+
+def test_stock_installation_with_a_small_quota_and_shipped_limits(install, cluster, namespace):
+    cluster.admin.add_quota(namespace, {"pods": "5"})
+    wait_for(lambda: cluster.admin.quota(namespace).get("used"))
+    airflow = install(
+        "", {"core.executor": "KubernetesExecutor", "kubernetes_executor.config_file": cluster.admin_kubeconfig}
+    )
+    result = doctor(airflow, "--json")
+    assert result.returncode == 0
+    assert_lines(
+        findings(result, "warning"),
+        "is still KubernetesExecutor",
+        "has room for 5 workers, parallelism is 32, and the rest wait",
+        "parallelism is 32",
+        "max_active_tasks_per_dag is 16",
+        "max_tis_per_query is 16",
+        "scheduler_idle_sleep_time is 1",
+    )
+
+
+@pytest.mark.parametrize("case", ["option", "no-file", "token", "unreachable"])
+def test_what_would_stop_the_executor(install, cluster, case):
+    config = "kubernetes_executor.config_file"
+    settings, words = {
+        "option": ({"fastpod.numa_pods": "some"}, "numa_pods cannot be 'some'"),
+        "no-file": ({config: cluster.folder / "missing"}, "credentials cannot be loaded"),
+        "token": ({config: cluster.kubeconfig(token="hunter2")}, "HTTP 401"),
+        "unreachable": ({config: cluster.kubeconfig(port=free_port())}, "Cannot reach the API server"),
+    }[case]
+    result = doctor(install("", settings), "--json")
+    assert result.returncode == 1
+    assert_lines(findings(result, "fault"), words)
+    assert "hunter2" not in result.stdout + result.stderr

@@ -1,0 +1,51 @@
+import subprocess
+import sys
+
+import pytest
+
+from airflow_fastpod.errors import ConfigError
+from airflow_fastpod.options import Options
+from airflow_fastpod.provider_info import get_provider_info
+
+
+def test_declared_defaults_parse_to_the_defaults():
+    declared = get_provider_info()["config"]["fastpod"]["options"]
+    assert Options.read(lambda name: declared[name]["default"]) == Options.read({}.get) == Options()
+
+
+def test_values_as_people_type_them():
+    typed = {
+        "inplace_merge": " FALSE  # for now",
+        "skip_completed": "Off",
+        "numa_profile": '"Topology_Aware"',
+        "numa_policy": "BEST-EFFORT",
+        "resync_period": "1e2 ; seconds",
+        "max_concurrent_requests": "",
+    }
+    expected = Options(
+        False, skip_completed=False, numa_profile="topology-aware", numa_policy="best-effort", resync_period=100
+    )
+    assert Options.read(typed.get) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "allowed"),
+    [
+        ("inplace_merge", "maybe", "True or False"),
+        ("max_concurrent_requests", "1.5", "a whole number, 1 or more"),
+        ("resync_period", "-1", "a number, 0 or more"),
+        ("sidecar_grace_period", "nan", "a number, 0 or more"),
+        ("numa_pods", "some", "exclusive, all, none"),
+        ("numa_scheduler_name", "my scheduler", "letters, digits"),
+    ],
+)
+def test_bad_value_names_the_option_and_what_is_allowed(name, text, allowed):
+    with pytest.raises(ConfigError, match=rf"\[fastpod\] {name} cannot be '{text}'. Allowed: {allowed}"):
+        Options.read({name: text}.get)
+
+
+def test_entry_point_commands_and_launcher_load_no_airflow():
+    modules = "provider_info", "commands", "cli.main", "launcher.__main__"
+    script = f"import sys, {', '.join(f'airflow_fastpod.{name}' for name in modules)}; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"airflow", "kubernetes", "sqlalchemy", "rich"} & set(loaded)
