@@ -33,6 +33,7 @@ class FastPodKubernetesExecutor(KubernetesExecutor):
         compat.stop_stock_manager(self)
         self._engine: Engine | None = None
         self._started_in: int | None = None
+        self._unsaved_audit_entries: list[Any] = []
 
     def start(self) -> None:
         # Imported here: the API server and the CLI construct executors that they never start.
@@ -92,6 +93,8 @@ class FastPodKubernetesExecutor(KubernetesExecutor):
             self.log_task_event(event=event, extra=text, ti_key=TaskInstanceKey(*task.name))
             if event != "pod waiting":  # holds are logged once a shape
                 self.log.warning("%s: %s. %s", task.name, event, text)
+        # Airflow lets go of these before it saves them, and SQLAlchemy then saves empty rows, which fails.
+        self._unsaved_audit_entries = list(self._task_event_logs)
         if engine.resync_done:
             engine.resync_done = False
             outbox.repairs += self._repair_slots(engine)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import time
 import tracemalloc
@@ -51,6 +52,7 @@ def measure(template: str, way: str, case: str, count: int) -> tuple[float, floa
         plugins.register(policy)
     try:
         build = _stock_builder(template) if way == "stock" else _our_builder(template, inplace=way == "inplace")
+        gc.collect()  # or the batch just made may set off a full collection inside the timing
         began = time.perf_counter()
         for workload in batch[:count]:
             build(workload)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import secrets
 import sys
 import time
@@ -87,6 +88,7 @@ class Player:
         batch = _batch(count, dag_id, config)
         queue_rows(batch, self._job)
         self._prepared.append(batch)
+        gc.collect()  # or the batch just made may set off a full collection inside a heartbeat
         return str(batch[0].ti.run_id)
 
     def queue(self) -> float:

@@ -27,7 +27,7 @@ from airflow_fastpod.redaction import explain
 
 # Only the immutable path or a slow hook can reach this. The rest is built in the next heartbeat.
 _BUILD_SECONDS = 2.0
-_PODS_PER_SEND = 64  # the launcher starts on the first pods while the rest are built
+_SEND_SECONDS = 0.1  # in a long batch, the launcher starts on the first pods while the rest are built
 _DATABASE_RETRY_SECONDS = 1.0
 _REPEAT_WARNING_SECONDS = 300
 
@@ -48,6 +48,8 @@ class Engine:
         self.resync_done = False
         credentials = CredentialKeeper(compat.client_maker(executor), self._timings.credential_check, self._warn)
         self.intake = Intake(executor, settings, self._warn)
+        if fault := self.intake.check_template():
+            self._warn(fault)
         self.link = Link(settings.launcher, credentials, self._warn)
 
     def step(self) -> None:
@@ -163,13 +165,15 @@ class Engine:
         if not launches:
             return
         launches.sort(key=lambda launch: -launch.task.priority if launch.task else 0)
-        began, built = time.monotonic(), 0
+        began = sent = time.monotonic()
+        built = 0
         for built, launch in enumerate(launches, 1):
             if launch.task:
                 self._build_one(launch, launch.task)
-            if built % _PODS_PER_SEND == 0:
+            if (now := time.monotonic()) - sent > _SEND_SECONDS:
                 self.flush()
-            if time.monotonic() - began > _BUILD_SECONDS:
+                sent = now
+            if now - began > _BUILD_SECONDS:
                 break
         self.metrics.batch_built(built, time.monotonic() - began)
 

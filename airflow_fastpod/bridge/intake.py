@@ -13,6 +13,7 @@ import msgspec
 
 from airflow_fastpod import compat
 from airflow_fastpod.bridge.settings import Settings
+from airflow_fastpod.errors import TemplateError
 from airflow_fastpod.lifecycle.records import Task
 from airflow_fastpod.messages import Create
 from airflow_fastpod.pods import self_check
@@ -43,6 +44,14 @@ class Intake:
                 "own code instead, as with [fastpod] inplace_merge = False."
             )
         self.builder = PodBuilder(settings.defaults, options, TemplateCache(warn), settings.mutation_hook)
+
+    def check_template(self) -> str | None:
+        """What is wrong with the configured template. It can be mended while the scheduler runs."""
+        try:
+            self.builder.templates.get(self.builder.defaults.template_file)
+        except TemplateError as error:
+            return f"{error}. Every task that uses it will fail."
+        return None
 
     def task(self, key: Hashable, workload: Any, queue: str | None, executor_config: Any) -> Task:
         ti = workload.ti

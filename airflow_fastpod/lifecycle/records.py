@@ -101,6 +101,10 @@ class Launch:
     deleting_since: float | None = None
     stale_since: float | None = None
 
+    @property
+    def pod_name(self) -> str:
+        return f"Pod {self.pod.namespace}/{self.pod.name}" if self.pod else "The pod"
+
 
 class Outcome(NamedTuple):
     """A slot is free. With no state, there is nothing to tell Airflow."""

@@ -44,6 +44,8 @@ class Event(Enum):
     __hash__ = object.__hash__
 
 
+LIVE = (State.PENDING, State.RUNNING)
+
 S, E = State, Event
 _POD_APPEARS = {E.POD_WAITING: S.PENDING, E.POD_STARTED: S.RUNNING, E.OVER: S.ENDED}
 _NO_POD_YET = {E.WITHDRAWN: S.CLOSED, E.REVOKED: S.CLOSED}

@@ -197,6 +197,8 @@ class PodBuilder:
 
 def _check_trackable(metadata: Wire, owner: str) -> None:
     labels = metadata["labels"]
+    if not isinstance(metadata["name"], str) or not isinstance(metadata["namespace"], str):
+        raise PodBuildError("The pod's name and namespace must be text.")
     if labels.get(OWNER_LABEL) != owner or labels.get(DONE_LABEL) == "True":
         raise PodBuildError(
             f"The labels {OWNER_LABEL} and {DONE_LABEL} belong to the executor, which cannot follow a pod "

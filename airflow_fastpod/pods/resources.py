@@ -68,7 +68,7 @@ class PodResources:
         ]
         self.containers = self.inits + self.apps
         self.overhead = amounts(spec.get("overhead"))
-        self.pod_level = self._pod_level(spec.get("resources") or {})
+        self.pod_level = None if spec.get("resources") is None else self._pod_level(spec["resources"])
 
     @cached_property
     def total_requests(self) -> Amounts:
@@ -115,10 +115,9 @@ class PodResources:
             return {}
         return {container.name: container.whole_cpus for container in self.containers if container.whole_cpus}
 
-    def _pod_level(self, resources: Wire) -> Consumer | None:
+    def _pod_level(self, resources: Wire) -> Consumer:
+        """Even an empty block decides the QoS class alone, as Kubernetes 1.34 has it."""
         requests, limits = amounts(resources.get("requests")), amounts(resources.get("limits"))
-        if not any(name == "cpu" or is_memory(name) for name in (*requests, *limits)):
-            return None
         if limits:
             requests = {**limits, **self.total_requests, **requests}
         return Consumer("the pod-level block", "spec.resources", requests, limits)

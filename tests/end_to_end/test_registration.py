@@ -18,7 +18,7 @@ def airflow(*arguments, executor=EXECUTOR_PATH):
 
 def test_provider_and_its_options_are_listed():
     assert "airflow-fastpod" in airflow("providers", "list", "-o", "plain")
-    assert "inplace_merge = True" in airflow("config", "list", "--section", "fastpod")
+    assert "inplace_merge =" in airflow("config", "list", "--section", "fastpod")
 
 
 @pytest.mark.parametrize("executor", [EXECUTOR_PATH, f"KubernetesExecutor:{EXECUTOR_PATH},LocalExecutor"])

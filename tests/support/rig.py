@@ -4,8 +4,11 @@ import base64
 import contextlib
 import itertools
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, namedtuple
 from types import SimpleNamespace
+
+from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
+from airflow.utils.session import create_session
 
 from airflow_fastpod import FastPodKubernetesExecutor, compat
 from airflow_fastpod.messages import Timings
@@ -17,6 +20,7 @@ from tests.support.pods import MINIMAL
 
 QUICK = {"row_recheck": 0.3, "relaunch_backoff": 0.1}
 _runs = itertools.count()
+AuditEntry = namedtuple("AuditEntry", "event extra run_id map_index")
 
 
 def wait_for(condition, seconds=60, each_turn=None):
@@ -80,6 +84,7 @@ class Rig:
         self.job = self.executor.job_id = new_job()
         self.events = defaultdict(list)  # by key, QUEUED aside
         self.audit = []
+        self._runs = {""}
         self.executor.start()
 
     # The scheduler
@@ -91,6 +96,7 @@ class Rig:
             for index in range(count)
         ]
         queue_rows(batch, self.job)
+        self._runs.add(run_id)
         for workload in batch:
             self.executor.queue_workload(workload, None)
         return batch
@@ -110,8 +116,13 @@ class Rig:
         for key, (state, info) in self.executor.get_event_buffer().items():
             if (state, info) != ("queued", str(self.job)):
                 self.events[key].append((state, info))
-        while self.executor._task_event_logs:
-            self.audit.append(self.executor._task_event_logs.popleft())
+        if self.executor._task_event_logs:
+            with create_session() as session:
+                SchedulerJobRunner._process_task_event_logs(self.executor._task_event_logs, session)
+            saved = self.sql(
+                "SELECT event, extra, run_id, map_index FROM log WHERE run_id IN %s ORDER BY id", tuple(self._runs)
+            )
+            self.audit = [AuditEntry(*row) for row in saved]
 
     def until(self, condition, seconds=40):
         return wait_for(condition, seconds, self.beat)
@@ -141,6 +152,7 @@ class Rig:
         ]
 
     def adopt(self, orphans):
+        self._runs.update(orphan.run_id for orphan in orphans)
         handed_back = self.executor.try_adopt_task_instances(orphans)
         for orphan in orphans:
             if orphan not in handed_back:

@@ -152,7 +152,7 @@ class LedgerModel(RuleBasedStateMachine):
 
     def dispose(self, order):
         seen = self.pods.get(order.pod)
-        holder = self.ledger._by_uid.get(order.pod.uid)
+        holder = self.ledger.by_uid.get(order.pod.uid)
         assert not (holder and holder.holds_slot), "touched the pod of a launch that holds a slot"
         if order.action is m.Action.STOP:
             if seen:
@@ -228,10 +228,10 @@ class LedgerModel(RuleBasedStateMachine):
             [
                 ledger.launches,
                 ledger.slots,
-                ledger._by_uid,
-                ledger._alarms,
-                ledger._suspects,
-                *ledger._by_state.values(),
+                ledger.by_uid,
+                ledger.alarms,
+                ledger.suspects,
+                *ledger.by_state.values(),
             ]
         )
 

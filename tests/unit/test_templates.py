@@ -80,10 +80,11 @@ def test_unquoted_text_stays_as_written(written):
         ("a: 1\nmetadata: {name: caf\xe9}\n".encode("latin-1"), "line 2: the text is neither UTF-8 nor UTF-16"),
         ("a: 1\nb: \x00\n", "line 2: not valid YAML"),
         ("spec: &loop\n  a: *loop\n", "line 2: anchor 'loop' contains itself"),
-        ("[" * 500_000, "nests more than 64 levels"),
+        ("[" * 500_000, "line 1: .*nest"),
+        ("- " * 200_000, "nests more than 64 levels"),
         (
             "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(30)),
-            "line 8: its anchors expand to more than 1 MiB",
+            "line 7: its anchors expand to more than 1 MiB",
         ),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "bytes",

@@ -1,0 +1,45 @@
+"""Rewrites the parts of the manual that come from the code: `python docs/generate.py`."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from airflow_fastpod.lifecycle.states import TRANSITIONS
+from airflow_fastpod.provider_info import get_provider_info
+
+DOCS = Path(__file__).parent
+
+
+def options_table() -> str:
+    rows = [
+        f"| `{name}` | {'`' + option['default'] + '`' if option['default'] else 'empty'} | {option['description']} |"
+        for name, option in get_provider_info()["config"]["fastpod"]["options"].items()
+    ]
+    return "\n".join(["| Option | Default | Meaning |", "|---|---|---|", *rows])
+
+
+def lifecycle_diagram() -> str:
+    arrows = defaultdict(list)
+    for state, moves in TRANSITIONS.items():
+        for event, target in moves.items():
+            arrows[state.name, target.name].append(event.name.lower().replace("_", " "))
+    lines = [f"    {start} --> {end}: {', '.join(events)}" for (start, end), events in arrows.items()]
+    return "\n".join(["```mermaid", "stateDiagram-v2", "    [*] --> QUEUED", "    [*] --> SEEKING", *lines, "```"])
+
+
+def pages() -> dict[Path, str]:
+    """Each page that has a generated part, as it should read."""
+    parts = {DOCS / "options.md": options_table(), DOCS / "lifecycle.md": lifecycle_diagram()}
+    return {
+        page: re.sub(
+            r"(?s)(?<=<!-- generated -->\n).*(?=<!-- end -->)", lambda _, part=part: f"{part}\n", page.read_text()
+        )
+        for page, part in parts.items()
+    }
+
+
+if __name__ == "__main__":
+    for page, text in pages().items():
+        page.write_text(text)

@@ -1,0 +1,43 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import yaml
+
+from airflow_fastpod import labels
+from airflow_fastpod.provider_info import EXECUTOR_PATH
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_generated_parts_are_current():
+    for page, text in runpy.run_path(str(ROOT / "docs" / "generate.py"))["pages"]().items():
+        assert page.read_text() == text, "run: python docs/generate.py"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_ci_runs_the_readmes_test_command():
+    assert (ROOT / ".ci" / "run").read_text().splitlines()[-1] in (ROOT / "README.md").read_text()
+
+
+def test_helm_values_change_only_the_schedulers_executor():
+    values = yaml.safe_load((ROOT / "deploy" / "helm-values.yaml").read_text())
+    assert values["executor"] == "KubernetesExecutor"
+    assert values["scheduler"]["env"] == [
+        {"name": "AIRFLOW__CORE__EXECUTOR", "value": f"KubernetesExecutor:{EXECUTOR_PATH}"}
+    ]
+
+
+def test_keys_on_live_pods_keep_their_names():
+    assert (labels.LAUNCH_ANNOTATION, labels.SHAPE_ANNOTATION) == ("airflow-fastpod/launch", "airflow-fastpod/shape")
