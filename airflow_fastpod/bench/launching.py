@@ -37,13 +37,10 @@ def _bursts(stage: Stage, contenders: list[Contender], *, busy: bool) -> None:
     load = stage.run.load
     seats = stage.seat(contenders)
     sizes = {seat.name: load.shipped_burst if seat.name == SHIPPED.name else load.burst for seat in seats}
-    baselines = {seat.name: seat.memory_mib() for seat in seats}
-    for seat in seats:
-        seat.ask("start", busy=busy)
     for number in range(1, (load.slow_repeats if busy else load.repeats) + 1):
         for seat in seats if number % 2 else seats[::-1]:
             stage.say(f"round {number}, {seat.name}")
-            _one_burst(stage, seat, sizes[seat.name], None if busy else baselines[seat.name])
+            _one_burst(stage, seat, sizes[seat.name], first=number == 1, busy=busy)
         stage.say(f"round {number}, {LIMIT}")
         namespace = stage.new_namespace()
         bodies = seats[-1].ask(
@@ -52,17 +49,21 @@ def _bursts(stage: Stage, contenders: list[Contender], *, busy: bool) -> None:
         stage.record(LIMIT, "launch rate", "pods/s", load.burst / stage.post(namespace, bodies, warm_up=_WARM_UP))
 
 
-def _one_burst(stage: Stage, seat: Seat, count: int, idle_memory: float | None) -> None:
-    """With no `idle_memory`, only the launch is measured."""
+def _one_burst(stage: Stage, seat: Seat, count: int, *, first: bool, busy: bool) -> None:
     warm_up = 2 if seat.name == SHIPPED.name else _WARM_UP
     runs = {seat.ask("prepare", count=size): size for size in (warm_up, count)}
+    bare_memory = seat.memory_mib()
+    if first:
+        seat.ask("start", busy=busy)
+        time.sleep(1)  # start-up is no part of a task's cost
     seat.ask("take_figures_anew")
     cpu, calls = seat.cpu_seconds(), stage.admin.pod_calls()
     seat.ask("queue")
     seat.wait_for_pods(warm_up)
     began = seat.ask("queue")
     stage.record(seat.name, "launch rate", "pods/s", count / (seat.wait_for_pods(warm_up + count) - began))
-    memory = seat.memory_mib()
+    if first and not busy:
+        stage.record(seat.name, "memory added", "MiB", seat.memory_mib() - bare_memory)
     node = stage.hollow_node(seat.namespace)
     began = time.monotonic()
     tasks = warm_up + count
@@ -73,11 +74,10 @@ def _one_burst(stage: Stage, seat: Seat, count: int, idle_memory: float | None) 
     node.stop()
     for run_id, size in runs.items():
         stage.check_each_ran_once(seat.name, run_id, size)
-    if idle_memory is not None:
+    if not busy:
         deletes = sum(n for (verb, _), n in (stage.admin.pod_calls() - calls).items() if verb == "DELETE")
         stage.record(seat.name, "finish and clean-up rate", "pods/s", tasks / cleaning)
         stage.record(seat.name, "loop time per task", "ms", figures["loop_seconds"] / tasks * 1000)
         stage.record(seat.name, "longest heartbeat", "ms", figures["longest"] * 1000)
         stage.record(seat.name, "CPU per task", "ms", cpu / tasks * 1000)
         stage.record(seat.name, "DELETE calls per pod", "", deletes / tasks)
-        stage.record(seat.name, "memory added", "MiB", memory - idle_memory)

@@ -12,9 +12,10 @@ from cachetools import TTLCache
 
 from airflow_fastpod import compat
 from airflow_fastpod import messages as m
-from airflow_fastpod.bridge import database, sweep
+from airflow_fastpod.bridge import sweep
 from airflow_fastpod.bridge.adoption import Adoption
 from airflow_fastpod.bridge.credentials import CredentialKeeper
+from airflow_fastpod.bridge.database import Database
 from airflow_fastpod.bridge.intake import Intake
 from airflow_fastpod.bridge.link import Link
 from airflow_fastpod.bridge.metrics import Metrics
@@ -40,7 +41,8 @@ class Engine:
         self.metrics = Metrics(compat.team_name(executor))
         self.ledger = Ledger(settings.policy, random.Random())
         self._adoption = Adoption(self.ledger)
-        self._sweeper = sweep.Sweeper(settings.policy, settings.sweep_period, settings.job_silence)
+        self._database = Database()
+        self._sweeper = sweep.Sweeper(self._database, settings.policy, settings.sweep_period, settings.job_silence)
         self._timings = settings.policy.timings
         self._recheck_at = self._database_back_at = -math.inf
         self._resync_period = settings.options.resync_period or math.inf
@@ -66,6 +68,7 @@ class Engine:
             self.flush()
         finally:
             self.link.close()
+            self._database.close()
 
     def flush(self) -> None:
         orders = self.ledger.outbox.orders
@@ -157,7 +160,7 @@ class Engine:
 
     def _apply_rows(self, launches: list[Launch]) -> None:
         if launches:
-            rows = database.read_rows([launch.task.row_id for launch in launches if launch.task])
+            rows = self._database.read_rows([launch.task.row_id for launch in launches if launch.task])
             self.ledger.apply_rows(launches, rows)
 
     def _build(self) -> None:
@@ -167,7 +170,8 @@ class Engine:
         launches.sort(key=lambda launch: -launch.task.priority if launch.task else 0)
         began = sent = time.monotonic()
         built = 0
-        for built, launch in enumerate(launches, 1):
+        for launch in launches:
+            built += 1
             if launch.task:
                 self._build_one(launch, launch.task)
             if (now := time.monotonic()) - sent > _SEND_SECONDS:

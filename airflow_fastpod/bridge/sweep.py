@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from airflow_fastpod.bridge import database
+from airflow_fastpod.bridge.database import Database
 from airflow_fastpod.lifecycle.records import Policy
 from airflow_fastpod.messages import Action, Order, Phase, Survey, Sweep, Worker
 
@@ -13,7 +13,8 @@ _PODS_PER_HEARTBEAT = 1000
 
 
 class Sweeper:
-    def __init__(self, policy: Policy, period: float, job_silence: float) -> None:
+    def __init__(self, database: Database, policy: Policy, period: float, job_silence: float) -> None:
+        self._database = database
         self._policy = policy
         self._period = period
         self._job_silence = job_silence
@@ -36,9 +37,9 @@ class Sweeper:
             return [Survey(SURVEY_ID, leftovers=True)]
         leftovers, self._leftovers = self._leftovers, []
         batch = leftovers[:_PODS_PER_HEARTBEAT]
-        dead = database.dead_schedulers({int(worker.owner) for worker in batch}, self._job_silence)
+        dead = self._database.dead_schedulers({int(worker.owner) for worker in batch}, self._job_silence)
         orphans = [worker for worker in batch if int(worker.owner) in dead]
-        adoptable = database.still_adoptable([worker.task for worker in orphans]) if orphans else set()
+        adoptable = self._database.still_adoptable([worker.task for worker in orphans]) if orphans else set()
         self._leftovers = leftovers[_PODS_PER_HEARTBEAT:]
         return [Sweep(worker, self._action(worker)) for worker in orphans if worker.task not in adoptable]
 

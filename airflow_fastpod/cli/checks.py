@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import platform
 from collections.abc import Iterator
+from contextlib import closing
 from importlib.metadata import version
 
 from airflow.configuration import conf
 from packaging.version import Version
 
 from airflow_fastpod import compat
+from airflow_fastpod.bridge.database import Database
 from airflow_fastpod.cli.findings import Finding
 from airflow_fastpod.cli.kube import Kube, KubeError
 from airflow_fastpod.cli.site import PLAIN_TASK, Site, configured_executors
@@ -177,9 +179,8 @@ def _throughput() -> Iterator[Finding]:
 
 
 def _default_pool_slots() -> int | None:
-    from airflow_fastpod.bridge import database
-
     try:
-        return database.default_pool_slots()
+        with closing(Database()) as database:
+            return database.default_pool_slots()
     except Exception:  # no database here, as in an image build
         return None

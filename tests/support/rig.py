@@ -162,6 +162,7 @@ class Rig:
     def die(self):
         self.launcher.kill()
         self.executor._engine.link.credentials.stop()
+        self.executor._engine._database.close()
         self.executor._engine = None
         self.sql("UPDATE job SET state = 'failed' WHERE id = %s", self.job)
 
