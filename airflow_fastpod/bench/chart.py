@@ -8,7 +8,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from airflow_fastpod.bench.plan import FASTPOD, IMMUTABLE, LIMIT, SHIPPED, TUNED
+from airflow_fastpod.bench.plan import FASTPOD, IMMUTABLE, LIMIT, SHIPPED, TUNED, WATCHED_LIMIT
 from airflow_fastpod.bench.results import Measurement, Results, number
 
 _PANELS = (
@@ -24,7 +24,8 @@ _COLOURS = {
     TUNED.name: "#7d838c",
     IMMUTABLE.name: "#9cc3e8",
     FASTPOD.name: "#1565c0",
-    LIMIT: "#e0d5b8",
+    WATCHED_LIMIT: "#e0d5b8",
+    LIMIT: "#c9b684",
 }
 
 

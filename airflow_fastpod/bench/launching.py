@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 import time
 
-from airflow_fastpod.bench.plan import FASTPOD, IMMUTABLE, LIMIT, SHIPPED, TUNED, Contender
+from airflow_fastpod.bench import raw
+from airflow_fastpod.bench.plan import FASTPOD, IMMUTABLE, LIMIT, SHIPPED, TUNED, WATCHED_LIMIT, Contender
 from airflow_fastpod.bench.stage import Seat, Stage
 
 _BUILT_IN_PLACE = 1000
@@ -37,16 +39,28 @@ def _bursts(stage: Stage, contenders: list[Contender], *, busy: bool) -> None:
     load = stage.run.load
     seats = stage.seat(contenders)
     sizes = {seat.name: load.shipped_burst if seat.name == SHIPPED.name else load.burst for seat in seats}
+    _raw_burst(stage, seats[-1], watched=False, busy=False)  # a new server is slow for its first few hundred pods
+    turns: list[Seat | str] = [*seats, LIMIT, WATCHED_LIMIT]
     for number in range(1, (load.slow_repeats if busy else load.repeats) + 1):
-        for seat in seats if number % 2 else seats[::-1]:
-            stage.say(f"round {number}, {seat.name}")
-            _one_burst(stage, seat, sizes[seat.name], first=number == 1, busy=busy)
-        stage.say(f"round {number}, {LIMIT}")
-        namespace = stage.new_namespace()
-        bodies = seats[-1].ask(
-            "bodies", count=_WARM_UP + load.burst, template=str(stage.run.template), namespace=namespace
-        )
-        stage.record(LIMIT, "launch rate", "pods/s", load.burst / stage.post(namespace, bodies, warm_up=_WARM_UP))
+        for turn in turns if number % 2 else turns[::-1]:
+            stage.say(f"round {number}, {getattr(turn, 'name', turn)}")
+            if isinstance(turn, Seat):
+                _one_burst(stage, turn, sizes[turn.name], first=number == 1, busy=busy)
+            else:
+                rate = _raw_burst(stage, seats[-1], watched=turn == WATCHED_LIMIT, busy=busy)
+                stage.record(turn, "launch rate", "pods/s", rate)
+
+
+def _raw_burst(stage: Stage, builder: Seat, *, watched: bool, busy: bool) -> float:
+    namespace, count = stage.new_namespace(), _WARM_UP + stage.run.load.burst
+    bodies = builder.ask("bodies", count=count, template=str(stage.run.template), namespace=namespace)
+    # A busy scheduler takes a core from the server, so the limit must do without one too.
+    hog = stage.workspace.run("hog", [sys.executable, "-c", "while True: pass"]) if busy else None
+    connection = stage.connection(as_contender=True)
+    rate = raw.launch_rate(connection, namespace, bodies[:_WARM_UP], bodies[_WARM_UP:], watched=watched)
+    if hog:
+        hog.stop()
+    return rate
 
 
 def _one_burst(stage: Stage, seat: Seat, count: int, *, first: bool, busy: bool) -> None:
@@ -55,7 +69,8 @@ def _one_burst(stage: Stage, seat: Seat, count: int, *, first: bool, busy: bool)
     bare_memory = seat.memory_mib()
     if first:
         seat.ask("start", busy=busy)
-        time.sleep(1)  # start-up is no part of a task's cost
+        time.sleep(1)
+        seat.ask("settle")
     seat.ask("take_figures_anew")
     cpu, calls = seat.cpu_seconds(), stage.admin.pod_calls()
     seat.ask("queue")

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import statistics
 import time
 
 from airflow_fastpod.bench.plan import FASTPOD, TUNED
+from airflow_fastpod.bench.raw import add_finished_pods
 from airflow_fastpod.bench.stage import PATIENCE_SECONDS, Seat, Stage
 from airflow_fastpod.labels import DONE_LABEL
 from airflow_fastpod.sandbox.postgres import query
@@ -21,13 +21,19 @@ def backlog(stage: Stage) -> None:
     stock, ours = stage.seat([TUNED, FASTPOD])
     for seat in (stock, ours):
         stage.say(f"{load.left_behind} pods left behind, {seat.name}")
-        stage.post(seat.namespace, _leftovers(stage, seat, load.left_behind), finished=True)
+        add_finished_pods(
+            stage.connection(as_contender=False), seat.namespace, _leftovers(stage, seat, load.left_behind)
+        )
         _start_up(stage, seat, "left behind", stays=0)
     stage.say(f"making {load.kept} kept pods")
     marked = f'"labels":{{"{DONE_LABEL}":"True",'.encode()
     for made in range(0, load.kept, 2000):
         bodies = _leftovers(stage, ours, min(2000, load.kept - made))
-        stage.post(ours.namespace, [body.replace(b'"labels":{', marked, 1) for body in bodies], finished=True)
+        add_finished_pods(
+            stage.connection(as_contender=False),
+            ours.namespace,
+            [body.replace(b'"labels":{', marked, 1) for body in bodies],
+        )
     for _ in range(load.repeats):
         _start_up(stage, ours, "kept", stays=load.kept)
 
@@ -83,7 +89,7 @@ def _held(stage: Stage, seat: Seat) -> None:
     seat.program.wait_until(lambda: stage.admin.quota(seat.namespace).get("used"), "get its quota")
     container = {"name": "tenant", "image": "tenant", "resources": {"requests": {_STORAGE: "1000Gi"}}}
     blocker = {"metadata": {"name": "tenant"}, "spec": {"containers": [container]}}
-    stage.post(seat.namespace, [json.dumps(blocker).encode()])
+    stage.admin.call("POST", f"/api/v1/namespaces/{seat.namespace}/pods", blocker)
     big = seat.ask("prepare", count=load.held, requests={_STORAGE: "1000Gi"})
     small = seat.ask("prepare", count=1, requests={_STORAGE: "1Mi"})
     refused = _refused_calls(stage)

@@ -25,6 +25,7 @@ TUNED = Contender(
 IMMUTABLE = Contender("fastpod, merge off", False, {"fastpod.inplace_merge": False})
 FASTPOD = Contender("fastpod", False, {})
 LIMIT = "limit"
+WATCHED_LIMIT = "limit, watched"
 
 
 @dataclass(frozen=True)
@@ -47,14 +48,14 @@ class Load:
 QUICK = Load(
     repeats=2,
     slow_repeats=1,
-    built_by_stock=40,
-    burst=200,
-    shipped_burst=15,
-    left_behind=150,
-    kept=500,
-    held=100,
+    built_by_stock=25,
+    burst=150,
+    shipped_burst=10,
+    left_behind=100,
+    kept=300,
+    held=60,
     hold_seconds=3,
-    through_quota=200,
+    through_quota=150,
     scheduled=150,
     live=(200, 2000),
     soak=10_000,

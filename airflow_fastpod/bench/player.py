@@ -79,6 +79,11 @@ class Player:
         self._executor.end()
         self._beating, self._job = False, new_job()
 
+    def settle(self) -> None:
+        """Put start-up behind us: it is no part of a task's cost."""
+        self._beat()
+        gc.collect()
+
     def pause(self) -> None:
         self._beating = False
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 import secrets
 import socket
@@ -20,7 +19,7 @@ import yaml
 from airflow_fastpod.bench.plan import FASTPOD, Contender, Load
 from airflow_fastpod.bench.results import Results
 from airflow_fastpod.errors import FastPodError
-from airflow_fastpod.launcher.api import METADATA_ONLY, Api, pods_path
+from airflow_fastpod.launcher.api import pods_path
 from airflow_fastpod.messages import Connect
 from airflow_fastpod.redaction import redact
 from airflow_fastpod.sandbox.admin import AdminError
@@ -30,8 +29,6 @@ from airflow_fastpod.sandbox.postgres import Postgres, query
 from airflow_fastpod.sandbox.processes import Program, Workspace, clean_environment, free_port
 
 PATIENCE_SECONDS = 900
-_RAW_CALLS_IN_FLIGHT = 64
-_MERGE_PATCH = "application/merge-patch+json"
 
 
 @dataclass
@@ -122,34 +119,11 @@ class Stage:
         if (ran := query(self.database, ran_once, run_id)[0][0]) != count:
             raise FastPodError(f"{self.scenario}: {contender} ran only {ran} of {count} tasks exactly once.")
 
-    def post(self, namespace: str, bodies: list[bytes], *, warm_up: int = 0, finished: bool = False) -> float:
-        """Create ready pods as fast as the server takes them. Returns the seconds taken after the warm-up."""
-        # Pods that are only scenery skip the distance.
-        host = self.cluster.server if finished else f"https://127.0.0.1:{self.port}"
-        token = self.admin.token if finished else self.cluster.scheduler_token
-        connection = Connect(host, {"Authorization": f"Bearer {token}"}, ca_file=self.admin.ca_file)
-
-        async def send(api: Api, share: Iterable[bytes]) -> None:
-            for body in share:
-                reply = await api.call("POST", pods_path(namespace), body, accept=METADATA_ONLY)
-                if reply.ok and finished:
-                    path = pods_path(namespace, json.loads(reply.body)["metadata"]["name"]) + "/status"
-                    status = b'{"status": {"phase": "Succeeded"}}'
-                    reply = await api.call("PATCH", path, status, accept=METADATA_ONLY, content_type=_MERGE_PATCH)
-                if not reply.ok:
-                    raise FastPodError(f"The API server refused a pod: {reply.summary()}")
-
-        async def send_all() -> float:
-            api = Api(connection)
-            try:
-                for batch in (iter(bodies[:warm_up]), iter(bodies[warm_up:])):
-                    began = time.monotonic()
-                    await asyncio.gather(*(send(api, batch) for _ in range(_RAW_CALLS_IN_FLIGHT)))
-                return time.monotonic() - began
-            finally:
-                await api.close()
-
-        return asyncio.run(send_all())
+    def connection(self, *, as_contender: bool) -> Connect:
+        """A contender's way to the API server, or the short way that scenery takes."""
+        host = f"https://127.0.0.1:{self.port if as_contender else self.cluster.port}"
+        token = self.cluster.scheduler_token if as_contender else self.admin.token
+        return Connect(host, {"Authorization": f"Bearer {token}"}, ca_file=self.admin.ca_file)
 
 
 class Seat:

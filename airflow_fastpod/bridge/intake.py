@@ -47,6 +47,7 @@ class Intake:
 
     def check_template(self) -> str | None:
         """What is wrong with the configured template. It can be mended while the scheduler runs."""
+        self.recipe("default", None)  # its imports would otherwise fall into the first heartbeat
         try:
             self.builder.templates.get(self.builder.defaults.template_file)
         except TemplateError as error:

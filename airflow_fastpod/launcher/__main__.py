@@ -11,6 +11,8 @@ import socket
 import sys
 from typing import cast
 
+import uvloop
+
 from airflow_fastpod.launcher.reporter import Reporter
 from airflow_fastpod.launcher.service import Service
 from airflow_fastpod.messages import Configure, Connect, Order, Stop, Unframer
@@ -64,4 +66,4 @@ async def _serve(descriptor: int, parent: int) -> None:
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the scheduler stops us
     gc.freeze()
-    asyncio.run(_serve(int(sys.argv[1]), int(sys.argv[2])))
+    uvloop.run(_serve(int(sys.argv[1]), int(sys.argv[2])))

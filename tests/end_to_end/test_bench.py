@@ -22,7 +22,7 @@ def test_own_template_and_latency(tmp_path):
     results = Results.load(tmp_path / "out.json")
     assert (results.about["template"], results.about["latency_ms"]) == ("mine.yaml", 20)
     launched = {item.contender: item.median > 0 for item in results.measurements if item.metric == "launch rate"}
-    assert launched == {"tuned stock": True, "fastpod": True, "limit": True}
+    assert launched == {"tuned stock": True, "fastpod": True, "limit": True, "limit, watched": True}
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 

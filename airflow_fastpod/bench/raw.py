@@ -1,0 +1,88 @@
+"""Ready pods posted straight to the API server: the limit for any executor, and scenery for the scenarios."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TypeVar
+
+import uvloop
+
+from airflow_fastpod.errors import FastPodError
+from airflow_fastpod.launcher.api import METADATA_ONLY, Api, Reply, StreamError, pods_path
+from airflow_fastpod.messages import Connect
+
+_CALLS_IN_FLIGHT = 64
+T = TypeVar("T")
+
+
+def launch_rate(
+    connection: Connect, namespace: str, warm_up: list[bytes], bodies: list[bytes], *, watched: bool
+) -> float:
+    """Pods a second. If `watched`, the server also has a watch to feed, as it has for any executor."""
+
+    async def measure(api: Api) -> float:
+        watch = asyncio.create_task(_drain_watch(api, namespace)) if watched else None
+        await _for_each(warm_up, lambda body: _create(api, namespace, body))
+        began = time.monotonic()
+        await _for_each(bodies, lambda body: _create(api, namespace, body))
+        if watch:
+            watch.cancel()
+        return len(bodies) / (time.monotonic() - began)
+
+    return _with_api(connection, measure)
+
+
+def add_finished_pods(connection: Connect, namespace: str, bodies: list[bytes]) -> None:
+    async def add(api: Api, body: bytes) -> None:
+        name = json.loads((await _create(api, namespace, body)).body)["metadata"]["name"]
+        path, status = f"{pods_path(namespace, name)}/status", b'{"status": {"phase": "Succeeded"}}'
+        _checked(
+            await api.call("PATCH", path, status, accept=METADATA_ONLY, content_type="application/merge-patch+json")
+        )
+
+    _with_api(connection, lambda api: _for_each(bodies, lambda body: add(api, body)))
+
+
+def _with_api(connection: Connect, work: Callable[[Api], Awaitable[T]]) -> T:
+    async def run() -> T:
+        api = Api(connection)
+        try:
+            return await work(api)
+        finally:
+            await api.close()
+
+    return uvloop.run(run())
+
+
+async def _for_each(bodies: list[bytes], send: Callable[[bytes], Awaitable[object]]) -> None:
+    async def work_off(shared: Iterator[bytes]) -> None:
+        for body in shared:
+            await send(body)
+
+    remaining = iter(bodies)
+    await asyncio.gather(*(work_off(remaining) for _ in range(_CALLS_IN_FLIGHT)))
+
+
+async def _create(api: Api, namespace: str, body: bytes) -> Reply:
+    return _checked(await api.call("POST", pods_path(namespace), body, accept=METADATA_ONLY))
+
+
+def _checked(reply: Reply) -> Reply:
+    if not reply.ok:
+        raise FastPodError(f"The API server refused a pod: {reply.summary()}")
+    return reply
+
+
+async def _drain_watch(api: Api, namespace: str) -> None:
+    """Like an executor's, it is resumed when the server closes it in a burst."""
+    version = "0"
+    while True:
+        last = b""
+        with contextlib.suppress(StreamError):
+            async for lines in api.stream(pods_path(namespace), {"watch": "true", "resourceVersion": version}, 60):
+                last = lines[-1] if lines else last
+        version = json.loads(last)["object"]["metadata"].get("resourceVersion", "0") if last else version
