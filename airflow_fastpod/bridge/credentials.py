@@ -13,6 +13,7 @@ from kubernetes.client import ApiClient
 from kubernetes.client.rest import RESTClientObject
 
 from airflow_fastpod.errors import ConfigError
+from airflow_fastpod.launcher.api import tls_context
 from airflow_fastpod.messages import Connect
 from airflow_fastpod.redaction import explain
 
@@ -21,7 +22,7 @@ _REQUEST_METHODS = ("call_api", "request", "param_serialize", "update_params_for
 _HARMLESS_SUBCLASSES = ("airflow.providers.cncf.kubernetes.",)  # they only add timeouts
 
 
-def describe_connection(client: Any) -> Connect:
+def describe_connection(client: Any, known: Connect | None = None) -> Connect:
     """Also lets the client refresh its token, which may run an exec plugin. Raises ConfigError."""
     api_client = getattr(client, "api_client", None)
     if obstacle := _obstacle(api_client):
@@ -42,7 +43,7 @@ def describe_connection(client: Any) -> Connect:
     paths = {name: str(path) for name, path in files.items()}
     expected_name = tls.get("assert_hostname")
     ca_data = tls.get("ca_cert_data")
-    return Connect(
+    connection = Connect(
         host=configuration.host,
         headers=headers,
         verify=tls.get("cert_reqs") not in (ssl.CERT_NONE, "CERT_NONE"),
@@ -56,6 +57,12 @@ def describe_connection(client: Any) -> Connect:
         proxy=pools.proxy.url if pools.proxy else None,
         proxy_headers=dict(pools.proxy_headers) if pools.proxy else None,
     )
+    if connection != known:
+        try:
+            tls_context(connection)
+        except OSError as error:
+            raise ConfigError(f"The certificates in {', '.join(paths.values())} cannot be used: {error}") from None
+    return connection
 
 
 def _obstacle(api_client: Any) -> str | None:
@@ -110,7 +117,7 @@ class CredentialKeeper:
             try:
                 if refused:  # no client reacts to a 401, but a new one reads its sources again
                     self.client = self._make_client()
-                connection = describe_connection(self.client)
+                connection = describe_connection(self.client, self.connection)
             except Exception as error:
                 self._warn(f"Cannot renew the Kubernetes credentials. {explain(error)}")
                 continue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import random
 import time
@@ -30,6 +31,7 @@ from airflow_fastpod.redaction import explain
 _BUILD_SECONDS = 2.0
 _SEND_SECONDS = 0.1  # in a long batch, the launcher starts on the first pods while the rest are built
 _DATABASE_RETRY_SECONDS = 1.0
+_ADOPTION_POLL_SECONDS = 0.05
 _REPEAT_WARNING_SECONDS = 300
 
 
@@ -63,8 +65,8 @@ class Engine:
     def wind_down(self) -> None:
         """Settle the pods that have ended, launch nothing more, and stop the launcher."""
         try:
-            self._guarded(lambda: self._take_reports(0))
-            self._guarded(lambda: self._apply_rows(self.ledger.in_state(State.ENDED)))
+            self._guarded(self._take_reports)
+            self._guarded(self._apply_rows, self.ledger.in_state(State.ENDED))
             self.flush()
         finally:
             self.link.close()
@@ -82,7 +84,7 @@ class Engine:
         deadline = time.monotonic() + self._timings.adoption_deadline
         while not search.done and time.monotonic() < deadline:
             self.flush()
-            self._guarded(lambda: self._listen(wait=0.05))
+            self._guarded(self._listen, _ADOPTION_POLL_SECONDS)
         search.airflow_waits = False
         self.flush()
         if not search.done:
@@ -97,12 +99,13 @@ class Engine:
             self._recent_warnings[topic] = None
             self._warn(text)
 
-    def _guarded(self, part: Callable[[], None]) -> None:
+    def _guarded(self, part: Callable[..., None], *arguments: Any) -> None:
         try:
-            part()
+            part(*arguments)
         except Exception as error:
             # No traceback: Airflow's log renderers can print local variables, and so tokens.
-            self.metrics.count("errors")
+            with contextlib.suppress(Exception):  # the metrics back end may be what failed
+                self.metrics.count("errors")
             text = f"Part of the heartbeat failed, and is tried again. {explain(getattr(error, 'orig', error))}"
             self._warn_rarely(type(error).__name__, text)
 
@@ -115,31 +118,31 @@ class Engine:
                 part.launcher_restarted()
             self._recheck_at = -math.inf
 
-    def _take_reports(self, wait: float) -> None:
+    def _take_reports(self, wait: float = 0) -> None:
         reports = self.link.receive(wait)
         self.ledger.now = now = time.monotonic()
-        tallies = []
         for report in reports:
-            match report:
-                case m.Tally():
-                    tallies.append(report)
-                case m.Found() if report.survey == sweep.SURVEY_ID:
-                    self._sweeper.found(report.workers, now)
-                case m.Found():
-                    self._adoption.found(report)
-                case m.Notice():
-                    self._warn(report.text)
-                case m.Unauthorized():
-                    self.link.credentials.renew()
-                case m.Held():
-                    self._warn_rarely(report.shape, f"Holding pods of shape {report.shape}. {report.reason}")
-                    self.ledger.apply(report)
-                case _:
-                    self.ledger.apply(report)
+            self._guarded(self._take_report, report)
         # After the reports: a scheduler that was frozen must not give up on pods that have since recovered.
         self.ledger.advance(now)
-        for tally in tallies:  # last, so that a broken metrics back end loses no report
-            self.metrics.tally(tally)
+
+    def _take_report(self, report: m.Report) -> None:
+        match report:
+            case m.Tally():
+                self.metrics.tally(report)
+            case m.Found() if report.survey == sweep.SURVEY_ID:
+                self._sweeper.found(report.workers, self.ledger.now)
+            case m.Found():
+                self._adoption.found(report)
+            case m.Notice():
+                self._warn(report.text)
+            case m.Unauthorized():
+                self.link.credentials.renew()
+            case m.Held():
+                self._warn_rarely(report.shape, f"Holding pods of shape {report.shape}. {report.reason}")
+                self.ledger.apply(report)
+            case _:
+                self.ledger.apply(report)
 
     def _check_rows(self) -> None:
         now = time.monotonic()

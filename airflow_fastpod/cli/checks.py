@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import pkgutil
 import platform
 from collections.abc import Iterator
 from contextlib import closing
@@ -22,7 +23,6 @@ from airflow_fastpod.pods.models import Wire
 from airflow_fastpod.pods.resources import Amounts, PodResources, amounts
 from airflow_fastpod.provider_info import EXECUTOR_PATH
 
-_LONG_PATH = "airflow_fastpod.executor.FastPodKubernetesExecutor"
 _POD_VERBS = ("create", "list", "get", "patch", "watch", "delete")
 _CREDENTIAL_OPTIONS = "check [kubernetes_executor] in_cluster, config_file, cluster_context and ssl_ca_cert"
 # Each with the least value that leaves the executor room, and what a lower one does. docs/tuning.md has figures.
@@ -84,11 +84,18 @@ def _executor_setting() -> Finding:
         return Finding(
             "fault", "executor", "stock and fastpod would handle each other's pods", f"{switch}, without stock"
         )
-    if wrong := [e for e in entries if "fastpod" in e.lower() and e not in (EXECUTOR_PATH, _LONG_PATH)]:
+    if wrong := [e for e in entries if "fastpod" in e.lower() and not _can_be_imported(e)]:
         return Finding("fault", "executor", f"Airflow cannot load {wrong[0]}", switch)
     if ours:
         return Finding("ok", "executor", ours[0])
     return Finding("warning", "executor", f"[core] executor is still {', '.join(entries)}", switch)
+
+
+def _can_be_imported(path: str) -> bool:
+    try:
+        return isinstance(pkgutil.resolve_name(path), type)
+    except (ImportError, AttributeError, ValueError):
+        return False
 
 
 def _template_habits(pod: Wire) -> Iterator[Finding]:

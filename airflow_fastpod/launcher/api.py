@@ -93,7 +93,7 @@ class Api:
     def connect(self, connection: Connect) -> None:
         previous = self._connection
         if previous is None or msgspec.structs.replace(previous, headers=connection.headers) != connection:
-            self._tls = _tls_context(connection)
+            self._tls = tls_context(connection)
             self._retire(self._pool)
         self._connection = connection
         self._host = connection.host.rstrip("/")
@@ -202,7 +202,7 @@ def _no_answer(error: BaseException) -> Reply:
     return Reply(NO_ANSWER, f"{type(error).__name__}{detail}".encode())
 
 
-def _tls_context(connection: Connect) -> ssl.SSLContext:
+def tls_context(connection: Connect) -> ssl.SSLContext:
     context = ssl.create_default_context(cafile=connection.ca_file, cadata=connection.ca_data)
     # Python 3.13 turns this on, and it refuses the CAs of many clusters that kubectl accepts.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT

@@ -74,7 +74,8 @@ class Creator:
 
     def when_no_create_in_flight(self, launch: str, action: Callable[[], None]) -> None:
         """Deleting a pod under a repeated create would let that create succeed."""
-        if (creation := self._open.get(launch)) and creation.in_flight:
+        self._sighted(launch)
+        if creation := self._open.get(launch):
             creation.afterwards.append(action)
         else:
             action()

@@ -44,7 +44,9 @@ class Gates:
 
     def lets_through(self, call: GatedCall) -> bool:
         reason = None if call.may_be_unschedulable else self._placement.hold_back(call)
-        if reason is None and (quota := self._quotas.get(call.order.namespace)):
+        if reason is not None:
+            self.answered(call, admitted=False)  # or a quota's round would wait for it
+        elif quota := self._quotas.get(call.order.namespace):
             reason = quota.hold_back(call)
         if reason is not None:
             if call.held_since is None:

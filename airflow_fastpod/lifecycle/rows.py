@@ -8,10 +8,11 @@ from airflow_fastpod.lifecycle import endings, patience
 from airflow_fastpod.lifecycle.records import Launch, Row, Task, Verdict
 from airflow_fastpod.lifecycle.register import Register
 from airflow_fastpod.lifecycle.states import Event, State
+from airflow_fastpod.messages import Cancel
 
 # The states in which the row is read again and again, because nothing else would show it going stale.
-_UNSTARTED = (State.BUILDING, State.CREATING, State.EXPIRED, State.SEEKING, State.CLAIMING, State.PENDING)
-_MAY_HAVE_POD = (State.CREATING, State.CLAIMING, State.PENDING)
+_UNSTARTED = (State.BUILDING, State.CREATING, State.HALTED, State.SEEKING, State.CLAIMING, State.PENDING)
+_MAY_HAVE_POD = (State.CREATING, State.HALTED, State.CLAIMING, State.PENDING)
 _STILL_OURS = (Verdict.WAITING, Verdict.STARTED)
 
 
@@ -41,6 +42,9 @@ def apply(books: Register, launch: Launch, task: Task, row: Row | None) -> None:
             books.move(launch, Event.CONFIRMED)
     elif launch.state is State.QUEUED or verdict not in _STILL_OURS:
         _drop_stale(books, launch, row, verdict)
+    # Its pod has been made, though we have not heard so. It may be gone again, and must not be made twice.
+    if verdict is not Verdict.WAITING and books.move(launch, Event.ROW_STARTED):
+        books.outbox.orders.append(Cancel(launch.id))
 
 
 def _drop_stale(books: Register, launch: Launch, row: Row | None, verdict: Verdict) -> None:

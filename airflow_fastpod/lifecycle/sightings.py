@@ -58,10 +58,10 @@ def _launch_of_new_pod(books: Register, report: m.Seen) -> Launch | None:
     if not report.launch.startswith(books.id_prefix):
         return None
     launch = books.launches.get(report.launch)
-    if launch is None or launch.state not in (State.CREATING, State.CANCELLING, State.EXPIRED):
+    if launch is None or launch.state not in (State.CREATING, State.CANCELLING, State.HALTED):
         # A create that landed long after it had timed out, or a pod that was given back.
         launch = books.open(None, State.CANCELLING)
-        launch.unwanted = True
+        launch.unwanted = launch.maybe_foreign = True
     books.attach(launch, report.pod)
     return launch
 

@@ -13,7 +13,7 @@ class State(Enum):
     BUILDING = auto()
     CREATING = auto()  # the launcher has the order
     CANCELLING = auto()  # withdrawn, but its create may yet yield a pod
-    EXPIRED = auto()  # its token is too old to start a task; Airflow will queue it again
+    HALTED = auto()  # no pod will be asked for: its token is too old, or its task has started already
     SEEKING = auto()  # adopted before its pod was found
     CLAIMING = auto()  # its pod is being relabelled as ours
     PENDING = auto()
@@ -31,6 +31,7 @@ class Event(Enum):
     BUILT = auto()
     FOUND = auto()
     TOKEN_OLD = auto()
+    ROW_STARTED = auto()
     POD_WAITING = auto()
     POD_STARTED = auto()
     OVER = auto()  # the pod ended, vanished or was given up on, or there will be none
@@ -52,11 +53,17 @@ _NO_POD_YET = {E.WITHDRAWN: S.CLOSED, E.REVOKED: S.CLOSED}
 _TIDY = {E.DISPOSE: S.CLEANING, E.NOTHING_LEFT: S.CLOSED, E.TAKEN: S.CLOSED}
 
 TRANSITIONS: dict[State, dict[Event, State]] = {
-    S.QUEUED: {E.CONFIRMED: S.BUILDING, E.TOKEN_OLD: S.EXPIRED, **_NO_POD_YET},
+    S.QUEUED: {E.CONFIRMED: S.BUILDING, E.TOKEN_OLD: S.HALTED, **_NO_POD_YET},
     S.BUILDING: {E.BUILT: S.CREATING, E.OVER: S.ENDED, **_NO_POD_YET},
-    S.CREATING: {**_POD_APPEARS, E.TOKEN_OLD: S.EXPIRED, E.WITHDRAWN: S.CANCELLING, E.REVOKED: S.CANCELLING},
+    S.CREATING: {
+        **_POD_APPEARS,
+        E.TOKEN_OLD: S.HALTED,
+        E.ROW_STARTED: S.HALTED,
+        E.WITHDRAWN: S.CANCELLING,
+        E.REVOKED: S.CANCELLING,
+    },
     S.CANCELLING: {**_POD_APPEARS, E.NOTHING_LEFT: S.CLOSED},
-    S.EXPIRED: {**_POD_APPEARS, E.WITHDRAWN: S.CANCELLING, E.REVOKED: S.CANCELLING},
+    S.HALTED: {**_POD_APPEARS, E.WITHDRAWN: S.CANCELLING, E.REVOKED: S.CANCELLING},
     S.SEEKING: {E.FOUND: S.CLAIMING, E.OVER: S.ENDED, **_NO_POD_YET},
     S.CLAIMING: {**_POD_APPEARS, E.TAKEN: S.CLOSED},
     S.PENDING: {E.POD_STARTED: S.RUNNING, E.OVER: S.ENDED, E.TAKEN: S.CLOSED, E.REVOKED: S.CLEANING},

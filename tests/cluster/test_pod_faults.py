@@ -263,7 +263,7 @@ def test_20_launch_whose_token_is_nearly_dead_waits_for_airflow(start):
     rig.set_quota(pods="1")
     blocker = rig.launch()
     (task,) = rig.queue(token_seconds=2)
-    rig.until_seen(State.EXPIRED)
+    rig.until_seen(State.HALTED)
     rig.succeed(blocker)
     rig.run_for(1.5)
     assert (rig.slots, rig.pods(), list(rig.events)) == (1, [], [blocker[0].ti.key])

@@ -226,3 +226,16 @@ def test_task_ended_by_the_scheduler_frees_its_slot_and_its_pod_is_still_cleaned
     rig.move([task], "failed", kubelet.SUCCEEDED)
     rig.until_idle()
     assert (rig.slots, rig.pods(), rig.events[task.ti.key]) == (0, [], [("failed", None)])
+
+
+def test_21_unheard_of_pod_that_has_run_and_gone_is_not_made_again(start, proxy):
+    proxy.rule = lambda call: LOSE_REPLY if call.verb == "POST" else CUT
+    rig = start()
+    (task,) = rig.launch()
+    rig.set_rows([task], "running")
+    rig.delete(rig.pod_of(task))
+    os.kill(rig.launcher.pid, signal.SIGKILL)
+    proxy.rule = None
+    rig.until(lambda: proxy.made("WATCH", 200))
+    rig.run_for(1)
+    assert (len(proxy.made("POST")), rig.pods()) == (1, [])

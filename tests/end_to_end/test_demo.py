@@ -4,7 +4,6 @@ import signal
 import subprocess
 
 import psutil
-import pytest
 import urllib3
 
 from airflow_fastpod.sandbox.processes import clean_environment
@@ -25,7 +24,6 @@ mine()
 """
 
 
-@pytest.mark.every_version
 def test_demo_runs_the_examples_to_success():
     result = run("fastpod", "demo")
     assert result.returncode == 0, result.stdout + result.stderr

@@ -78,12 +78,14 @@ def test_stock_installation_with_a_small_quota_and_shipped_limits(install, clust
     )
 
 
-@pytest.mark.parametrize("case", ["option", "no-file", "token", "unreachable"])
+@pytest.mark.parametrize("case", ["option", "no-file", "token", "unreachable", "certificate", "class"])
 def test_what_would_stop_the_executor(install, cluster, case):
     config = "kubernetes_executor.config_file"
     settings, words = {
         "option": ({"fastpod.numa_pods": "some"}, "numa_pods cannot be 'some'"),
         "no-file": ({config: cluster.folder / "missing"}, "credentials cannot be loaded"),
+        "certificate": ({"kubernetes_executor.ssl_ca_cert": __file__}, "test_doctor.py cannot be used"),
+        "class": ({"core.executor": "airflow_fastpod.FastpodExecutor"}, "cannot load airflow_fastpod.Fastpod"),
         "token": ({config: cluster.kubeconfig(token="hunter2")}, "HTTP 401"),
         "unreachable": ({config: cluster.kubeconfig(port=free_port())}, "Cannot reach the API server"),
     }[case]

@@ -115,6 +115,7 @@ def jobs(airflow):
     ]
 
 
+@pytest.mark.every_version
 def test_alias_beside_local_executor_with_live_logs(gated_run, cluster, namespace):
     tasks = {"by_default": None, "by_alias": "KubernetesExecutor", "locally": "LocalExecutor"}
     executors = f"KubernetesExecutor:{EXECUTOR_PATH},LocalExecutor"

@@ -219,7 +219,7 @@ class LedgerModel(RuleBasedStateMachine):
             self.ledger.compare_pods()
             self.heartbeat(200, True, True)
             self.drain()
-            for launch in self.ledger.in_state(State.EXPIRED):  # Airflow's queued timeout
+            for launch in self.ledger.in_state(State.HALTED):  # Airflow's queued timeout
                 self.take_back(launch.task.key, revoke=True)
         assert all(self.endings[task] == 1 for task in self.tasks)
         assert not self.pods
