@@ -25,8 +25,8 @@ class TemplateError(PodBuildError):
         super().__init__(f"Pod template {path}{f', line {line}' if line else ''}: {cause}")
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
+def suggest(name: str, known: Iterable[str], likeness: float = 0.6) -> str:
     """A sentence that offers the known name nearest to `name`, or nothing if none is near."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=likeness)
     return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from configparser import ConfigParser
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from kubernetes.client import V1DeleteOptions
 from msgspec.structs import replace
 
 from airflow_fastpod import compat
-from airflow_fastpod.errors import ConfigError
+from airflow_fastpod.errors import ConfigError, suggest
 from airflow_fastpod.lifecycle.records import Policy
 from airflow_fastpod.messages import Configure, Timings
 from airflow_fastpod.options import SECTION, Options, unknown_option_warnings
@@ -39,8 +40,10 @@ class Settings:
     def read(cls, executor: Any, timings: Timings) -> Settings:
         """Raises ConfigError."""
         conf, kube = compat.executor_conf(executor), executor.kube_config
-        options = Options.read(lambda name: conf.get(SECTION, name, fallback=None))
+        options, warnings = _read_options(conf, compat.team_name(executor))
         request_args = kube.kube_client_request_args or {}
+        ignored = sorted(request_args.keys() - _HONOURED_REQUEST_ARGS)
+        warnings += [f"[{_STOCK}] kube_client_request_args: {name} is ignored." for name in ignored]
         job_silence = global_conf.getfloat("scheduler", "scheduler_health_check_threshold")
         lease = min(timings.lease, job_silence / 2)
         timings = replace(
@@ -83,7 +86,7 @@ class Settings:
             sweep_period=global_conf.getfloat("scheduler", "orphaned_tasks_check_interval", fallback=300.0),
             job_silence=job_silence,
             logs_task_metadata=global_conf.getboolean(_STOCK, "logs_task_metadata", fallback=False),
-            warnings=_warnings(compat.team_name(executor), request_args),
+            warnings=warnings,
         )
 
 
@@ -134,19 +137,23 @@ def _tcp_keepalive() -> tuple[int, int, int] | None:
     return idle, interval, count
 
 
-def _warnings(team: str | None, request_args: dict[str, Any]) -> list[str]:
+def _read_options(conf: Any, team: str | None) -> tuple[Options, list[str]]:
+    """The options, and warnings of names that are none."""
     prefix = f"AIRFLOW__{f'{team.upper()}___' if team else ''}{SECTION.upper()}__"
-    names = [name.removeprefix(prefix).lower() for name in os.environ if name.startswith(prefix)]
     section = f"{team}={SECTION}" if team else SECTION
-    if global_conf.has_section(section):
-        names += global_conf.options(section)
-    warnings = unknown_option_warnings(name.removesuffix("_cmd").removesuffix("_secret") for name in names)
-    warnings += [
-        f"The section [{name}] is ignored. Did you mean [{SECTION}]?"
-        for name in global_conf.sections()
-        if name != SECTION and name.lower().replace("_", "").replace("-", "") in (SECTION, "airflowfastpod")
-    ]
-    return warnings + [
-        f"[{_STOCK}] kube_client_request_args: {name} is ignored."
-        for name in sorted(request_args.keys() - _HONOURED_REQUEST_ARGS)
-    ]
+    given = {name.removeprefix(prefix).lower() for name in os.environ if name.startswith(prefix)}
+    recased: dict[str, str] = {}  # Airflow itself finds neither [FastPod] nor Inplace_Merge
+    warnings = []
+    for name in ConfigParser.sections(global_conf):
+        if name.lower() == section.lower():
+            for key, value in ConfigParser.items(global_conf, name, raw=True):
+                if (name, key) == (section, key.lower()):
+                    given.add(key)
+                else:
+                    recased[key.lower()] = value
+        elif "=" not in name and name != SECTION and (hint := suggest(name.removeprefix("airflow"), [SECTION], 0.8)):
+            warnings.append(f"The section [{name}] is ignored.{hint}")
+    options = Options.read(
+        lambda name: recased[name] if name in recased.keys() - given else conf.get(SECTION, name, fallback=None)
+    )
+    return options, unknown_option_warnings(given | recased.keys()) + warnings

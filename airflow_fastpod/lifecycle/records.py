@@ -66,9 +66,10 @@ class Task:
             return Verdict.STALE
         if job is None and row.state in (None, "scheduled"):
             return Verdict.WAITING  # `dag.test()` does not always mark its tasks queued
+        foreign = job is not None and row.job != job
         if row.state not in ACTIVE_ROW_STATES:
-            return Verdict.FINISHED
-        if job is not None and row.job != job:
+            return Verdict.STALE if foreign else Verdict.FINISHED
+        if foreign:
             return Verdict.ELSEWHERE
         # A deferred task comes back with the same id, try and job. Only this tells its turns apart.
         if self.queued_at is not None and row.queued_at != self.queued_at:

@@ -37,6 +37,7 @@ class PodReader:
 
     def read(self, root: yaml.Node | None) -> V1Pod:
         if root is None:
+            self.warnings.append(str(TemplateError(self._path, "the file is empty, so it adds nothing to a pod.")))
             return V1Pod()
         try:
             self._check_is_pod(root)

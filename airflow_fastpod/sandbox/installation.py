@@ -81,6 +81,7 @@ class Installation:
             "api.base_url": self.url,
             "api.secret_key": secrets.token_hex(32),
             "api_auth.jwt_secret": secrets.token_hex(32),
+            "api_auth.jwt_issuer": "sandbox",  # with none, Airflow 3.0 cannot log anyone in on a recent PyJWT
             "database.sql_alchemy_conn": database_url.replace("postgresql:", "postgresql+psycopg2:"),
             "scheduler.use_job_schedule": False,
             "logging.colored_console_log": False,

@@ -92,7 +92,7 @@ def test_14_stock_and_fastpod_adopt_each_others_pods(start, cluster, kinds):
 def test_21_launcher_killed_again_and_again_loses_and_doubles_nothing(start, proxy):
     rig = start({"fastpod.max_concurrent_requests": 16})
     proxy.rule = lambda call: Delay(after=0.2) if call.verb in ("POST", "DELETE") else None
-    tasks = rig.queue(150)
+    tasks, created = rig.queue(150), rig.admin.pod_calls()["POST", 201]
     killed = []
 
     def kill_after(verb, calls):
@@ -109,7 +109,7 @@ def test_21_launcher_killed_again_and_again_loses_and_doubles_nothing(start, pro
     rig.succeed(tasks[1:])
     kill_after("DELETE", 30)
     rig.until_idle()
-    assert len(proxy.made("POST", 201)) == 150
+    assert rig.admin.pod_calls()["POST", 201] - created == 150
     assert rig.outcome(tasks[0])[0] == "failed"
     assert [rig.outcome(task) for task in tasks[1:]] == [("success", None)] * 149
     assert (rig.slots, rig.pods(), rig.seen.counts["fastpod.launcher_restarts"]) == (0, [], 4)
@@ -118,7 +118,8 @@ def test_21_launcher_killed_again_and_again_loses_and_doubles_nothing(start, pro
 
 def test_21_frozen_launcher_does_not_block_the_heartbeat(start):
     rig = start()
-    rig.launch()
+    rig.queue()
+    rig.until_seen(State.PENDING)
     os.kill(rig.launcher.pid, signal.SIGSTOP)
     rig.queue(600)  # more than a socket's buffer takes
     rig.until_seen(State.CREATING, 600)

@@ -41,7 +41,7 @@ def test_faults_and_how_to_mend_them(install, cluster, namespace, new_namespace,
         "kubernetes_executor.multi_namespace_mode_namespace_list": f"{namespace},{limited}",
     }
     airflow = install("", settings)
-    (airflow.home / "airflow.cfg").write_text("[fastpod]\nWait_For_Qouta = no\n[FastPod]\nskip_completed = no\n")
+    (airflow.home / "airflow.cfg").write_text("[fastpod]\nWait_For_Qouta = no\n[fast_pod]\nskip_completed = no\n")
     result = doctor(airflow, "--json", "--template", tmp_path / "pod.yaml")
     assert result.returncode == 1
     assert_lines(
@@ -53,7 +53,7 @@ def test_faults_and_how_to_mend_them(install, cluster, namespace, new_namespace,
     assert_lines(
         findings(result, "warning"),
         "Did you mean 'wait_for_quota'?",
-        "[FastPod] is ignored",
+        "[fast_pod] is ignored. Did you mean 'fastpod'?",
         "line 5: spec.containers[0].imge is not a pod field, and is ignored. Did you mean 'image'?",
         "default_pool has 128 slots",
     )
@@ -82,14 +82,17 @@ def test_stock_installation_with_a_small_quota_and_shipped_limits(install, clust
 def test_what_would_stop_the_executor(install, cluster, case):
     config = "kubernetes_executor.config_file"
     settings, words = {
-        "option": ({"fastpod.numa_pods": "some"}, "numa_pods cannot be 'some'"),
+        "option": ({}, "numa_pods cannot be 'some'"),
         "no-file": ({config: cluster.folder / "missing"}, "credentials cannot be loaded"),
         "certificate": ({"kubernetes_executor.ssl_ca_cert": __file__}, "test_doctor.py cannot be used"),
         "class": ({"core.executor": "airflow_fastpod.FastpodExecutor"}, "cannot load airflow_fastpod.Fastpod"),
         "token": ({config: cluster.kubeconfig(token="hunter2")}, "HTTP 401"),
         "unreachable": ({config: cluster.kubeconfig(port=free_port())}, "Cannot reach the API server"),
     }[case]
-    result = doctor(install("", settings), "--json")
+    airflow = install("", settings)
+    if case == "option":
+        (airflow.home / "airflow.cfg").write_bytes(b"[FastPod]\r\nNUMA_Pods = some\r\n")
+    result = doctor(airflow, "--json")
     assert result.returncode == 1
     assert_lines(findings(result, "fault"), words)
     assert "hunter2" not in result.stdout + result.stderr
