@@ -92,7 +92,7 @@ def test_14_stock_and_fastpod_adopt_each_others_pods(start, cluster, kinds):
 def test_21_launcher_killed_again_and_again_loses_and_doubles_nothing(start, proxy):
     rig = start({"fastpod.max_concurrent_requests": 16})
     proxy.rule = lambda call: Delay(after=0.2) if call.verb in ("POST", "DELETE") else None
-    tasks, created = rig.queue(150), rig.admin.pod_calls()["POST", 201]
+    tasks = rig.queue(150)
     killed = []
 
     def kill_after(verb, calls):
@@ -103,13 +103,16 @@ def test_21_launcher_killed_again_and_again_loses_and_doubles_nothing(start, pro
     kill_after("POST", 30)
     kill_after("POST", 90)
     rig.until_seen(State.PENDING, 150)
+    creates = len(proxy.made("POST"))
+    assert len(rig.pods()) == len({call.json["metadata"]["name"] for call in proxy.made("POST")}) == 150
+    assert not proxy.made("DELETE")
     rig.run(tasks)
     kill_after("POST", 0)
     rig.delete(rig.pod_of(tasks[0]))
     rig.succeed(tasks[1:])
     kill_after("DELETE", 30)
     rig.until_idle()
-    assert rig.admin.pod_calls()["POST", 201] - created == 150
+    assert len(proxy.made("POST")) == creates
     assert rig.outcome(tasks[0])[0] == "failed"
     assert [rig.outcome(task) for task in tasks[1:]] == [("success", None)] * 149
     assert (rig.slots, rig.pods(), rig.seen.counts["fastpod.launcher_restarts"]) == (0, [], 4)
