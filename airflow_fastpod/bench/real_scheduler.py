@@ -35,10 +35,10 @@ _RAISED = {name: raised for name, (raised, _) in _RAISED_AND_SHIPPED.items()}
 
 def scheduler(stage: Stage) -> None:
     airflow = _install(stage)
-    places = {"": stage.port}
-    if stage.run.latency_ms is None and stage.run.load.scheduled >= FULL.scheduled:  # stock takes minutes there
-        places["far: "] = stage.relay(DISTANCE_MS)
-    for number, (place, port) in itertools.product(range(stage.run.load.slow_repeats), places.items()):
+    rounds = [("", stage.port)] * stage.run.load.slow_repeats
+    if stage.run.latency_ms is None and stage.run.load.scheduled >= FULL.scheduled:
+        rounds.append(("far: ", stage.relay(DISTANCE_MS)))  # once, for stock takes minutes there
+    for number, (place, port) in enumerate(rounds):
         for contender in (FASTPOD, TUNED) if number % 2 else (TUNED, FASTPOD):
             stage.say(f"round {number + 1}, {place}{contender.name}")
             settings = {**_RAISED, "kubernetes_executor.config_file": stage.cluster.kubeconfig(port=port)}
