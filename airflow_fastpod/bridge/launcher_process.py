@@ -16,6 +16,7 @@ from pathlib import Path
 from airflow_fastpod.messages import Order, Report, Stop, Unframer, frame
 
 _STOP_SECONDS = 2
+_READ_BYTES = 1 << 18
 
 
 class LauncherProcess:
@@ -84,9 +85,11 @@ class LauncherProcess:
                 self._socket.sendall(data)
 
     def _read(self) -> None:
+        # Not recv(): it shrinks a large block each time, which fragments this thread's heap without end.
+        buffer = memoryview(bytearray(_READ_BYTES))
         with contextlib.suppress(OSError):
-            while data := self._socket.recv(1 << 18):
-                self._incoming.append(data)
+            while size := self._socket.recv_into(buffer):
+                self._incoming.append(bytes(buffer[:size]))
                 self._arrived.set()
 
 
