@@ -31,7 +31,6 @@ MERGES_INIT_CONTAINERS_BY_NAME = hasattr(PodGenerator, "reconcile_init_container
 NEWEST_DEFAULTS = {
     "pod_launch_failure_retries": "1",
     "pod_launch_failure_excluded_container_reasons": "Error",
-    "client_factory": "",
 }
 
 _COLLECTION_TYPE = re.compile(r"[lL]ist\[(?P<item>.+)]|[dD]ict[(\[]str, (?P<value>.+)[)\]]")

@@ -7,6 +7,8 @@ import contextlib
 import sys
 import time
 
+import uvloop
+
 
 async def _carry(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, delay: float) -> None:
     on_the_way: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue()
@@ -40,4 +42,4 @@ async def _serve(port: int, upstream: int, round_trip_ms: int) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(_serve(*map(int, sys.argv[1:])))
+    uvloop.run(_serve(*map(int, sys.argv[1:])))

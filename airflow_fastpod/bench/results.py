@@ -26,6 +26,10 @@ class Measurement(msgspec.Struct):
     def median(self) -> float:
         return statistics.median(self.samples)
 
+    def __str__(self) -> str:
+        least, most = number(min(self.samples)), number(max(self.samples))
+        return number(self.median) + (f" ({least} to {most})" if least != most else "")
+
 
 class Results(msgspec.Struct):
     format: int
@@ -40,6 +44,20 @@ class Results(msgspec.Struct):
     def find(self, scenario: str, metric: str, contender: str) -> Measurement | None:
         wanted = (scenario, metric, contender)
         return next((m for m in self.measurements if (m.scenario, m.metric, m.contender) == wanted), None)
+
+    @property
+    def scenarios(self) -> list[str]:
+        return list(dict.fromkeys(item.scenario for item in self.measurements))
+
+    def tabulate(self, scenario: str, corner: str) -> tuple[list[str], list[list[str]]]:
+        """Headers and rows: a column for each contender, and a row for each metric."""
+        items = [item for item in self.measurements if item.scenario == scenario]
+        contenders = list(dict.fromkeys(item.contender for item in items))
+        rows = [
+            [f"{metric}, {unit}" if unit else metric, *(str(self.find(scenario, metric, c) or "") for c in contenders)]
+            for metric, unit in dict.fromkeys((item.metric, item.unit) for item in items)
+        ]
+        return [corner, *contenders], rows
 
     def save(self, path: Path) -> None:
         # One measurement a line, so that two runs can be compared with diff.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import statistics
 
 from airflow_fastpod.bench.plan import FASTPOD
 from airflow_fastpod.bench.stage import Seat, Stage
@@ -28,16 +29,16 @@ def scale(stage: Stage) -> None:
             seat.wait_for_pods(made + count)
         _pass_through(stage, seat, 100)  # by its end, the node has started every pod before it
         seat.ask("pause")
-    few, many = (seat.memory_mib() for seat in seats.values())
-    stage.record(
-        FASTPOD.name, "memory per live pod", "KiB", (many - few) * 1024 / (live["many live"] - live["few live"])
-    )
     for _ in range(stage.run.load.repeats):
         for name, seat in seats.items():
             stage.say(f"{_BATCH} tasks beside {live[name]} live pods")
             cpu, loop = _pass_through(stage, seat, _BATCH)
             stage.record(name, "CPU per task", "ms", cpu / _BATCH * 1000)
             stage.record(name, "loop time per task", "ms", loop / _BATCH * 1000)
+        # Only now have both had a burst beside their live pods, whose buffers are no part of a pod's cost.
+        few, many = (seat.memory_mib() for seat in seats.values())
+        more_pods = live["many live"] - live["few live"]
+        stage.record(FASTPOD.name, "memory per live pod", "KiB", (many - few) * 1024 / more_pods)
 
 
 def _soak(stage: Stage) -> None:
@@ -51,8 +52,10 @@ def _soak(stage: Stage) -> None:
         stage.say(f"{done} of {stage.run.load.soak} tasks through one executor")
         _pass_through(stage, seat, _BATCH)
         memory.append(seat.memory_mib())
-    settled = memory[len(memory) // 5 - 1]
-    stage.record(FASTPOD.name, "memory growth after the first fifth", "%", (memory[-1] / settled - 1) * 100)
+    # Medians, because a single reading swings by megabytes with the buffers of the last burst.
+    fifth = len(memory) // 5
+    early, late = statistics.median(memory[fifth : 2 * fifth]), statistics.median(memory[-fifth:])
+    stage.record(FASTPOD.name, "memory growth after the first fifth", "%", (late / early - 1) * 100)
     seat.program.stop()
     node.stop()
 

@@ -15,7 +15,7 @@ from rich.console import Console
 
 from airflow_fastpod import bench
 from airflow_fastpod.bench import chart, launching, obstacles, plan, real_scheduler, scale
-from airflow_fastpod.bench.results import FORMAT, Measurement, Results, number
+from airflow_fastpod.bench.results import FORMAT, Results
 from airflow_fastpod.bench.stage import Run, Stage
 from airflow_fastpod.bench.targets import verdicts
 from airflow_fastpod.cli import output
@@ -100,13 +100,11 @@ def _about(template: Path, latency: int | None, load: plan.Load) -> dict[str, ob
 
 
 def _print(console: Console, results: Results) -> None:
-    for scenario in dict.fromkeys(item.scenario for item in results.measurements):
-        items = [item for item in results.measurements if item.scenario == scenario]
-        contenders = list(dict.fromkeys(item.contender for item in items))
-        table = output.table("Median (least to most)", *contenders, title=scenario)
-        for metric, unit in dict.fromkeys((item.metric, item.unit) for item in items):
-            cells = [_cell(results.find(scenario, metric, contender)) for contender in contenders]
-            table.add_row(output.text(f"{metric}, {unit}" if unit else metric), *cells)
+    for scenario in results.scenarios:
+        headers, rows = results.tabulate(scenario, "Median (least to most)")
+        table = output.table(*headers, title=scenario)
+        for row in rows:
+            table.add_row(*map(output.text, row))
         console.print(table)
     table = output.table(
         "Figure", "Measured", "Target", "", title="Targets, which are set for --full on the heavy template"
@@ -115,10 +113,3 @@ def _print(console: Console, results: Results) -> None:
         mark = output.text("met", "green") if met else output.text("missed", "red")
         table.add_row(what, output.text(measured), output.text(target), mark)
     console.print(table)
-
-
-def _cell(item: Measurement | None) -> str:
-    if item is None:
-        return ""
-    least, most = number(min(item.samples)), number(max(item.samples))
-    return number(item.median) + (f" ({least} to {most})" if least != most else "")
