@@ -1,4 +1,4 @@
-"""Rewrites the parts of the manual that come from the code: `python docs/generate.py`."""
+"""Rewrites the parts of the manual that come from the code and from saved results: `python docs/generate.py`."""
 
 from __future__ import annotations
 
@@ -6,18 +6,38 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from airflow_fastpod.bench.results import Results
+from airflow_fastpod.bench.targets import verdicts
 from airflow_fastpod.lifecycle.states import TRANSITIONS
 from airflow_fastpod.provider_info import get_provider_info
 
 DOCS = Path(__file__).parent
 
 
+def table(headers: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [headers, ["---"] * len(headers), *rows])
+
+
 def options_table() -> str:
     rows = [
-        f"| `{name}` | {'`' + option['default'] + '`' if option['default'] else 'empty'} | {option['description']} |"
+        [f"`{name}`", f"`{option['default']}`" if option["default"] else "empty", option["description"]]
         for name, option in get_provider_info()["config"]["fastpod"]["options"].items()
     ]
-    return "\n".join(["| Option | Default | Meaning |", "|---|---|---|", *rows])
+    return table(["Option", "Default", "Meaning"], rows)
+
+
+def figures(results: Results) -> str:
+    targets = [
+        [what, measured, target, "met" if met else "**missed**"] for what, measured, target, met in verdicts(results)
+    ]
+    parts = [
+        table(["Target", "Measured", "Wanted", ""], targets),
+        "Medians, with the least and the most of the repeats:",
+    ]
+    parts += [
+        table(*results.tabulate(scenario, f"`{scenario}`")) for scenario in results.scenarios if scenario != "tuning"
+    ]
+    return "\n\n".join(parts)
 
 
 def lifecycle_diagram() -> str:
@@ -31,7 +51,13 @@ def lifecycle_diagram() -> str:
 
 def pages() -> dict[Path, str]:
     """Each page that has a generated part, as it should read."""
-    parts = {DOCS / "options.md": options_table(), DOCS / "lifecycle.md": lifecycle_diagram()}
+    results = Results.load(DOCS / "benchmark.json")
+    parts = {
+        DOCS / "options.md": options_table(),
+        DOCS / "lifecycle.md": lifecycle_diagram(),
+        DOCS / "benchmark.md": figures(results),
+        DOCS / "tuning.md": table(*results.tabulate("tuning", "Case")),
+    }
     return {
         page: re.sub(
             r"(?s)(?<=<!-- generated -->\n).*(?=<!-- end -->)", lambda _, part=part: f"{part}\n", page.read_text()
