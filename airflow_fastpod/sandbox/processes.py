@@ -116,7 +116,7 @@ class Workspace(contextlib.ExitStack):
 
 def interrupt_on_termination() -> None:
     """Make `kill`, and a closed terminal, clean up as Ctrl-C does."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # a shell's background job starts deaf to SIGINT
         signal.signal(number, signal.default_int_handler)
 
 

@@ -48,9 +48,10 @@ def test_own_dags_a_kept_ui_and_ctrl_c(tmp_path):
             folders = {member.cwd() for member in psutil.Process(demo.pid).children()}
             sockets = [item for member in family if member.is_running() for item in member.net_connections()]
             assert {item.laddr.ip for item in sockets if item.status == "LISTEN"} == {"127.0.0.1"}
-        finally:
             demo.send_signal(signal.SIGINT)
-        assert demo.wait(60) == 1
+            assert demo.wait(60) == 1
+        finally:
+            demo.terminate()
     assert not [member for member in psutil.wait_procs(family, 5)[1] if member.status() != psutil.STATUS_ZOMBIE]
     assert not any(map(os.path.exists, folders))
 
