@@ -66,7 +66,7 @@ class _Container(_View):
 
 
 class _Spec(_View):
-    containers: list[_Container] = field(default_factory=list)
+    containers: list[_Container] | None = None  # null in a bookmark
     node_name: str = ""
     restart_policy: str = ""
 

@@ -6,6 +6,7 @@ import asyncio
 import random
 import time
 from contextlib import aclosing
+from typing import Literal
 
 import msgspec
 
@@ -30,6 +31,7 @@ class _PodEvent(msgspec.Struct, gc=False):
 
 
 class _ErrorEvent(msgspec.Struct):
+    type: Literal["ERROR"]  # a pod that we cannot read must not pass for lost history
     object: Status
 
 

@@ -132,6 +132,17 @@ def test_03_a_broken_watch_resumes_from_its_last_version_without_a_list(start, p
     assert not proxy.made("LIST")
 
 
+def test_03_a_bookmark_moves_the_watch_on_without_a_list(start, proxy, cluster, new_namespace):
+    # The server sends a bookmark just before a watch's time is up.
+    rig = start({"kubernetes_executor.kube_client_request_args": '{"timeout_seconds": 4}'})
+    rig.until(lambda: len(proxy.made("LIST", 200)) == 2)  # the watch's, and the sweep's
+    stranger = {"metadata": {"name": "stranger"}, "spec": {"containers": [{"name": "main", "image": "any"}]}}
+    created = cluster.admin.call("POST", f"/api/v1/namespaces/{new_namespace()}/pods", stranger)
+    newest = int(created["metadata"]["resourceVersion"])
+    rig.until(lambda: any(int(watch.query["resourceVersion"]) >= newest for watch in proxy.made("WATCH")))
+    assert len(proxy.made("LIST")) == 2
+
+
 def test_04_silent_connections_are_given_up_on(start, proxy):
     rig = start(call_deadline=2, watch_silence=3)
     early = rig.launch(30)
