@@ -19,7 +19,6 @@ from airflow_fastpod.sandbox.cluster import Cluster
 from airflow_fastpod.sandbox.postgres import query
 from airflow_fastpod.sandbox.processes import Program, Workspace, clean_environment, free_port
 
-STOCK_EXECUTOR_PATH = "airflow.providers.cncf.kubernetes.executors.kubernetes_executor.KubernetesExecutor"
 _WORKER_TEMPLATE = {"spec": {"restartPolicy": "Never", "containers": [{"name": "base", "image": "apache/airflow"}]}}
 # Airflow takes seconds to import, so one interpreter runs all the commands of a batch.
 _RUN_COMMANDS = """
