@@ -31,6 +31,7 @@ _RAISED_AND_SHIPPED: dict[str, tuple[object, object]] = {
     "scheduler.scheduler_idle_sleep_time": (0.1, 1),
 }
 _RAISED = {name: raised for name, (raised, _) in _RAISED_AND_SHIPPED.items()}
+_TUNING_TASK_SECONDS = 1  # a task that ends at once holds no slot, so no limit on slots would show
 
 
 def scheduler(stage: Stage) -> None:
@@ -54,7 +55,7 @@ def tuning(stage: Stage) -> None:
     cases["all as shipped"] = {name: shipped for name, (_, shipped) in _RAISED_AND_SHIPPED.items()}
     for case, changes in cases.items():
         stage.say(case)
-        figures = _trial(stage, airflow, FASTPOD, {**_RAISED, **changes})
+        figures = _trial(stage, airflow, FASTPOD, {**_RAISED, **changes}, _TUNING_TASK_SECONDS)
         stage.record(FASTPOD.name, case, "tasks/s", figures["throughput", "tasks/s"])
 
 
@@ -65,7 +66,7 @@ def _install(stage: Stage) -> Installation:
 
 
 def _trial(
-    stage: Stage, airflow: Installation, contender: Contender, limits: Mapping[str, object]
+    stage: Stage, airflow: Installation, contender: Contender, limits: Mapping[str, object], task_seconds: float = 0
 ) -> dict[tuple[str, str], float]:
     run_id, namespace, count = secrets.token_hex(4), stage.new_namespace(), stage.run.load.scheduled
     settings = {
@@ -77,7 +78,7 @@ def _trial(
     query(stage.database, "UPDATE slot_pool SET slots = %s", limits[_POOL])
     # A DAG takes its limit on active tasks from the settings with which it is parsed.
     airflow.run_commands(["dags", "reserialize"], ["dags", "trigger", "bench", f"--run-id={run_id}"], settings=settings)
-    node = stage.hollow_node(namespace)
+    node = stage.hollow_node(namespace, f"--seconds={task_seconds}")
     process = airflow.start_scheduler(settings)
 
     def has_ended() -> bool:
