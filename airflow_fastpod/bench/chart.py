@@ -62,7 +62,7 @@ def _panel(axes: Any, title: str, better: str, bars: list[Measurement]) -> None:
         axes.text(max(bar.samples) + widest * 0.02, row, number(bar.median), va="center", fontweight=weight)
     axes.set_title(title, loc="left", fontweight="bold", fontsize=11)
     axes.set_xlabel(f"{bars[0].unit} ({better} is better)", color="#555555", parse_math=False)
-    axes.set_xlim(0, widest * 1.2)
+    axes.set_xlim(0, widest * 1.25)
     axes.set_ylim(len(bars) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right"]].set_visible(False)

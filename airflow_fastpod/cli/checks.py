@@ -181,7 +181,7 @@ def _throughput() -> Iterator[Finding]:
         low.append(Finding("warning", "throughput", f"default_pool has {slots} slots, fewer than parallelism", mend))
     if (sleep := conf.getfloat("scheduler", "scheduler_idle_sleep_time")) > 0.25:
         message = f"[scheduler] scheduler_idle_sleep_time is {sleep:g}: a freed slot can stay empty for that long"
-        low.append(Finding("warning", "throughput", message, "lower it to 0.1"))
+        low.append(Finding("warning", "throughput", message, "lower it to 0.1 if the scheduler has CPU to spare"))
     yield from low or [Finding("ok", "throughput", "Airflow's own limits leave the executor room")]
 
 
