@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-import re
 from collections import Counter
 from typing import Any
 
 import urllib3
+from prometheus_client.parser import text_string_to_metric_families
 
 from airflow_fastpod.errors import FastPodError
 
@@ -16,7 +16,6 @@ HELM_POD_VERBS = ("create", "list", "get", "patch", "watch", "delete")
 SCHEDULER_ACCOUNT = "system:serviceaccount:airflow:scheduler"
 _RBAC = "/apis/rbac.authorization.k8s.io/v1"
 _TABLE = "application/json;as=Table;g=meta.k8s.io;v=v1"  # a few cells a pod
-_REQUEST_COUNT = re.compile(r'^apiserver_request_total\{code="(\d+)"(.*)\} (\S+)$', re.MULTILINE)
 
 
 class AdminError(FastPodError):
@@ -54,15 +53,24 @@ class Admin:
         return len(self.call("GET", f"{path}&includeObject=None", accept=_TABLE)["rows"] or ())
 
     def pod_calls(self) -> Counter[tuple[str, int]]:
-        """How many calls on pods the server has answered, by verb and status. Its own count, dry runs aside."""
+        """Return the API server's count of the calls on pods that it has answered, by verb and status.
+
+        Dry runs and subresources are left out.
+        """
+        # The page has megabytes of histograms, which would take the parser a second.
+        lines = [
+            line for line in self.call("GET", "/metrics").splitlines() if line.startswith("apiserver_request_total")
+        ]
         counts: Counter[tuple[str, int]] = Counter()
-        for code, labels, count in _REQUEST_COUNT.findall(self.call("GET", "/metrics")):
-            if all(label in labels for label in (',resource="pods"', ',subresource=""', ',dry_run=""')):
-                counts[labels.partition('verb="')[2].partition('"')[0], int(code)] += int(float(count))
+        for family in text_string_to_metric_families("\n".join(lines)):
+            for sample in family.samples:
+                labels = sample.labels
+                if labels["resource"] == "pods" and not labels["subresource"] and not labels["dry_run"]:
+                    counts[labels["verb"], int(labels["code"])] += int(sample.value)
         return counts
 
     def add_namespace(self, name: str, labels: dict[str, str] | None = None) -> None:
-        """A namespace in which the scheduler has the Helm chart's rights, and no more."""
+        """Create a namespace in which the scheduler has the Helm chart's rights, and no more."""
         self.call("POST", "/api/v1/namespaces", {"metadata": {"name": name, "labels": labels}})
         self.grant(name)
 
@@ -72,6 +80,7 @@ class Admin:
         rules = [
             {"apiGroups": [""], "resources": ["pods"], "verbs": HELM_POD_VERBS},
             {"apiGroups": [""], "resources": ["pods/log"], "verbs": ["get"]},
+            {"apiGroups": [""], "resources": ["events"], "verbs": ["list", "watch"]},
         ]
         self.call("POST", f"{scope}/{kind.lower()}s", {"metadata": {"name": name}, "rules": rules})
         binding = {
@@ -95,7 +104,7 @@ class Admin:
         self.call("POST", f"/api/v1/namespaces/{namespace}/resourcequotas", body)
 
     def quota(self, namespace: str, hard: dict[str, str] | None = None) -> dict[str, Any]:
-        """The quota's status, after a change to its limits if one is given."""
+        """Return the quota's status, after setting its limits to `hard` if that is given."""
         path = f"/api/v1/namespaces/{namespace}/resourcequotas/quota"
         reply = self.call("PATCH", path, {"spec": {"hard": hard}}) if hard else self.call("GET", path)
         return dict(reply["status"])

@@ -136,11 +136,17 @@ class Installation:
         return self._cluster.start_node(f"--name={name}", f"--log-port={port}", environment=self.environment)
 
     def tasks(self) -> list[TaskResult]:
-        columns = "dag_id, task_id, map_index, state, try_number, duration"
-        return [
-            TaskResult(*row)
-            for row in query(self.database_url, f"SELECT {columns} FROM task_instance ORDER BY 1, 2, 3")
-        ]
+        """Return the latest try of every task instance."""
+        has_regions = (
+            "SELECT 1 FROM pg_attribute WHERE attrelid = 'task_instance'::regclass AND attname = 'region_index'"
+        )
+        # Airflow 3.4 renamed map_index, and keeps past tries in the same table.
+        index, latest = (
+            ("region_index", "working_set") if query(self.database_url, has_regions) else ("map_index", "true")
+        )
+        columns = f"dag_id, task_id, {index}, state, try_number, duration"
+        rows = query(self.database_url, f"SELECT {columns} FROM task_instance WHERE {latest} ORDER BY 1, 2, 3")
+        return [TaskResult(*row) for row in rows]
 
     def runs(self) -> dict[str, str]:
         """The state of each DAG's latest run."""
