@@ -70,6 +70,22 @@ class Options:
     numa_scheduler_name: str = _option(
         "", "The scheduler that NUMA pods are sent to. Empty means the profile's usual one."
     )
+    warm_pods: int = _option(
+        0,
+        "The most idle pods that a scheduler keeps, with Airflow already imported. They are shared among pod "
+        "configurations by recent demand; with no demand, they wait for the default template. 0 turns them off.",
+    )
+    warm_pod_max_tasks: int = _option(
+        1,
+        "Tasks that one warm pod may run, one after another and all of one DAG. 1 keeps a fresh pod for every task.",
+        least=1,
+    )
+    warm_pod_lifetime: float = _option(
+        600.0, "Seconds after which a warm pod takes no further task, and is replaced.", least=1
+    )
+    warm_pod_imports: tuple[str, ...] = _option(
+        (), "Further modules that a warm pod imports before it has a task, separated by commas, such as pandas."
+    )
 
     @classmethod
     def read(cls, lookup: Callable[[str], str | None]) -> Options:
@@ -91,6 +107,10 @@ def _parse(name: str, text: str, kind: type, rules: Mapping[str, Any]) -> Any:
     elif rules["choices"]:
         choice = lowered.replace("_", "-")
         value, allowed = choice if choice in rules["choices"] else None, ", ".join(rules["choices"])
+    elif kind is tuple:
+        modules = tuple(dict.fromkeys(re.findall(r"[^\s,\"'\[\]]+", text)))
+        valid = all(part.isidentifier() for module in modules for part in module.split("."))
+        value, allowed = modules if valid else None, "names of Python modules, separated by commas"
     elif kind is str:
         value, allowed = lowered if _DNS_NAME.fullmatch(lowered) else None, "letters, digits, '-' and '.'"
     else:

@@ -9,7 +9,7 @@ from airflow_fastpod import __version__
 from airflow_fastpod.options import SECTION, Options
 
 EXECUTOR_PATH = "airflow_fastpod.FastPodKubernetesExecutor"
-_TYPE_NAMES = {bool: "boolean", int: "integer", float: "float", str: "string"}
+_TYPE_NAMES = {bool: "boolean", int: "integer", float: "float", str: "string", tuple: "string"}
 
 
 def get_provider_info() -> dict[str, Any]:
@@ -37,5 +37,11 @@ def _declare(option: Field[Any]) -> dict[str, Any]:
         "version_added": "0.1.0",
         "type": _TYPE_NAMES[type(option.default)],
         "example": None,
-        "default": f"{option.default:g}" if isinstance(option.default, float) else str(option.default),
+        "default": _as_text(option.default),
     }
+
+
+def _as_text(default: Any) -> str:
+    if isinstance(default, tuple):
+        return ", ".join(default)
+    return f"{default:g}" if isinstance(default, float) else str(default)

@@ -28,6 +28,11 @@ def test_values_as_people_type_them():
     assert Options.read(typed.get) == expected
 
 
+@pytest.mark.parametrize("text", ["PIL.Image,pandas", "PIL.Image\n pandas, # heavy", '["PIL.Image", "pandas"]'])
+def test_module_lists_keep_their_letter_case(text):
+    assert Options.read({"warm_pod_imports": text}.get).warm_pod_imports == ("PIL.Image", "pandas")
+
+
 @pytest.mark.parametrize(
     ("name", "text", "allowed"),
     [
@@ -37,6 +42,8 @@ def test_values_as_people_type_them():
         ("sidecar_grace_period", "nan", "a number, 0 or more"),
         ("numa_pods", "some", "exclusive, all, none"),
         ("numa_scheduler_name", "my scheduler", "letters, digits"),
+        ("warm_pod_max_tasks", "0", "a whole number, 1 or more"),
+        ("warm_pod_imports", "pandas, scikit-learn", "names of Python modules"),
     ],
 )
 def test_bad_value_names_the_option_and_what_is_allowed(name, text, allowed):
