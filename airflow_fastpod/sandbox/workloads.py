@@ -1,4 +1,4 @@
-"""Queued tasks, made as the scheduler makes them, for driving an executor without one. Imports Airflow."""
+"""Makes workloads and their task instances as the scheduler does, to drive an executor without one."""
 
 from __future__ import annotations
 
@@ -16,8 +16,6 @@ from airflow.jobs.job import Job
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
 
-from airflow_fastpod import compat
-
 _SIGNING_KEY = secrets.token_hex(32)
 _tables: Any = {"job": Job, "run": DagRun, "task": TaskInstance}
 
@@ -29,6 +27,7 @@ def _insert(table: str, rows: Any) -> Any:
 
 
 def new_job(state: str = "running") -> int:
+    """Add a scheduler job to the database, and return its id."""
     row = {"job_type": "SchedulerJob", "state": state, "latest_heartbeat": datetime.now(timezone.utc)}
     return int(_insert("job", row).inserted_primary_key[0])
 
@@ -40,13 +39,21 @@ def make_workload(
     *,
     executor_config: Any = None,
     token_seconds: float = 3600,
+    loop_pass: int | None = None,
     **fields: Any,
 ) -> Any:
-    row_id, now = uuid.uuid4(), datetime.now(timezone.utc).timestamp()
-    claims = {"sub": str(row_id), "aud": "urn:airflow.apache.org:task", "iat": now, "exp": now + token_seconds}
+    """Return an ExecuteTask workload with a signed token. `fields` replace those of its task instance.
+
+    `loop_pass` makes it that pass of a looped task, which needs Airflow 3.4.
+    """
+    ti_id, now = uuid.uuid4(), datetime.now(timezone.utc).timestamp()
+    if loop_pass is not None:  # the workload's map_index stays -1, though its key and the database hold the pass
+        loop_id = uuid.uuid5(uuid.NAMESPACE_OID, f"{dag_id}/{run_id}")
+        fields = {"region_id": loop_id, "region_index": loop_pass, **fields}
+    claims = {"sub": str(ti_id), "aud": "urn:airflow.apache.org:task", "iat": now, "exp": now + token_seconds}
     ti = {
-        "id": row_id,
-        "dag_version_id": row_id,
+        "id": ti_id,
+        "dag_version_id": ti_id,
         "dag_id": dag_id,
         "task_id": task_id,
         "run_id": run_id,
@@ -70,17 +77,16 @@ def make_workload(
 
 
 def queue_rows(batch: Sequence[Any], job: int) -> None:
-    """Write the rows of these workloads, which must belong to new runs, as queued by `job`."""
+    """Write the task instances of these workloads, which must belong to new DAG runs, as queued by `job`."""
     now = datetime.now(timezone.utc)
     runs = {(workload.ti.dag_id, workload.ti.run_id) for workload in batch}
     common = {"state": "running", "run_type": "manual", "run_after": now, "log_template_id": 1}
     _insert("run", [{"dag_id": dag_id, "run_id": run_id, **common} for dag_id, run_id in runs])
-    as_column_type = uuid.UUID if compat.ids_are_uuids(TaskInstance.__table__) else str
-    copied = ("dag_id", "task_id", "run_id", "map_index", "try_number", "pool_slots", "queue", "priority_weight")
+    copied = ("dag_id", "task_id", "run_id", "try_number", "pool_slots", "queue", "priority_weight")
     rows = [
         {
             **{name: getattr(workload.ti, name) for name in copied},
-            "id": as_column_type(str(workload.ti.id)),
+            **_identity_columns(workload.ti),
             "state": "queued",
             "queued_by_job_id": job,
             "queued_dttm": now,
@@ -92,3 +98,12 @@ def queue_rows(batch: Sequence[Any], job: int) -> None:
         for workload in batch
     ]
     _insert("task", rows)
+
+
+def _identity_columns(ti: Any) -> dict[str, Any]:
+    """Return the id and index columns of a task instance, which differ between versions of Airflow."""
+    columns = _tables["task"].__table__.c
+    if "region_index" in columns:
+        return {"id": ti.id, "region_id": ti.region_id or uuid.UUID(int=0), "region_index": ti.key.map_index}
+    holds_uuids = getattr(columns.id.type, "as_uuid", False)  # text before Airflow 3.2
+    return {"id": ti.id if holds_uuids else str(ti.id), "map_index": ti.map_index}
