@@ -19,8 +19,8 @@ from airflow_fastpod.cli.kube import Kube, KubeError
 from airflow_fastpod.cli.site import PLAIN_TASK, Site, configured_executors
 from airflow_fastpod.errors import ConfigError, FastPodError, PodBuildError
 from airflow_fastpod.launcher.refusals import Refusal
+from airflow_fastpod.numa.resources import Amounts, PodResources, amounts
 from airflow_fastpod.pods.models import Wire
-from airflow_fastpod.pods.resources import Amounts, PodResources, amounts
 from airflow_fastpod.provider_info import EXECUTOR_PATH
 
 _POD_VERBS = ("create", "list", "get", "patch", "watch", "delete")
@@ -165,7 +165,7 @@ def _quota_usage(pod: PodResources) -> Amounts:
     usage = {"pods": 1000, "count/pods": 1000}
     for name, amount in pod.total_requests.items():
         usage[name] = usage[f"requests.{name}"] = amount
-        usage[f"limits.{name}"] = sum(container.limits.get(name, 0) for container in pod.apps)
+        usage[f"limits.{name}"] = sum(container.limits.get(name, 0) for container in pod.app_containers)
     return usage
 
 

@@ -1,4 +1,4 @@
-"""`fastpod numa`: why does my pinned task not schedule?"""
+"""`fastpod numa` shows which nodes can take a task's pod on one NUMA zone, and why the others cannot."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ _BLOCKED = {
 
 def run(arguments: argparse.Namespace) -> int:
     with output.stdout_to_stderr():
-        from airflow_fastpod.cli.numa_survey import survey
+        from airflow_fastpod.cli.numa_report import build_report
 
-        report = survey(arguments)
+        report = build_report(arguments)
     if arguments.json:
         output.print_json(report)
     else:

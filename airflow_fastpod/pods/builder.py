@@ -18,8 +18,9 @@ from airflow_fastpod import compat
 from airflow_fastpod.errors import PodBuildError
 from airflow_fastpod.labels import DONE_LABEL, LAUNCH_ANNOTATION, OWNER_LABEL, SHAPE_ANNOTATION
 from airflow_fastpod.messages import TaskName
+from airflow_fastpod.numa import profiles
 from airflow_fastpod.options import Options
-from airflow_fastpod.pods import numa, stock
+from airflow_fastpod.pods import stock
 from airflow_fastpod.pods.identity import Identity, mend_labels
 from airflow_fastpod.pods.merge import merge_into
 from airflow_fastpod.pods.models import Wire, clone, to_wire
@@ -51,7 +52,7 @@ class Recipe(NamedTuple):
     template_file: str | None = None
     image: str | None = None
     override: V1Pod | None = None
-    numa: numa.Wish = None
+    numa: profiles.NumaRequest = None
 
     @classmethod
     def read(cls, executor_config: Any, coordinator: tuple[str | None, str | None] = (None, None)) -> Recipe:
@@ -69,7 +70,7 @@ class Recipe(NamedTuple):
         if template_file and not isinstance(template_file, str | os.PathLike):
             raise PodBuildError('executor_config["pod_template_file"] must be the path of a file.')
         path = os.fspath(template_file) if template_file else None
-        return cls(path, image, override, numa.read_wish(executor_config))
+        return cls(path, image, override, profiles.read_request(executor_config))
 
 
 class BuiltPod(NamedTuple):
@@ -192,7 +193,7 @@ class PodBuilder:
                 f"The pod's namespace {namespace!r} is not watched, only {', '.join(watched)}. Turn on "
                 "[kubernetes_executor] multi_namespace_mode, and name it in multi_namespace_mode_namespace_list."
             )
-        return _Mould(pod, numa.apply_profile(pod, recipe.numa, self.options), override)
+        return _Mould(pod, profiles.apply_profile(pod, recipe.numa, self.options), override)
 
 
 def _check_trackable(metadata: Wire, owner: str) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
+from airflow_fastpod.numa.profiles import NUMA_KEY_PATTERN
 from airflow_fastpod.pods.models import Wire
-from airflow_fastpod.pods.numa import NUMA_KEY_MARKS
 from airflow_fastpod.quantities import millis
 
 _SPEC_FIELDS = (
@@ -42,7 +42,7 @@ def shape_of(pod: Wire) -> str:
         [[_container(c) for c in spec.get(group) or ()] for group in ("initContainers", "containers")],
         [volume for volume in spec.get("volumes") or () if not volume.keys() <= _VOLUMES_ON_ANY_NODE],
         [
-            {key: value for key, value in (metadata.get(group) or {}).items() if NUMA_KEY_MARKS.search(key)}
+            {key: value for key, value in (metadata.get(group) or {}).items() if NUMA_KEY_PATTERN.search(key)}
             for group in ("labels", "annotations")
         ],
     )

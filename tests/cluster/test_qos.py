@@ -1,7 +1,7 @@
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from airflow_fastpod.pods.resources import PodResources
+from airflow_fastpod.numa.resources import PodResources
 from airflow_fastpod.sandbox.admin import AdminError
 from tests.support.strategies import record
 

@@ -2,11 +2,11 @@ import json
 
 import pytest
 
+from airflow_fastpod.numa.node_pods import fingerprint
 from airflow_fastpod.sandbox.admin import AdminError
 from airflow_fastpod.sandbox.cluster import Cluster
 from airflow_fastpod.sandbox.installation import Installation, example_dags
 from airflow_fastpod.sandbox.processes import Workspace
-from airflow_fastpod.topology.residents import fingerprint
 from tests.support.commands import run
 from tests.support.rig import wait_for
 from tests.support.topology import topology_object, zone

@@ -4,8 +4,7 @@ import pytest
 from kubernetes.client import V1Container
 
 from airflow_fastpod.errors import PodBuildError
-from airflow_fastpod.pods import numa
-from airflow_fastpod.pods.resources import PodResources
+from airflow_fastpod.numa.resources import PodResources
 from airflow_fastpod.pods.self_check import differences
 from tests.support.pods import HEAVY, build, build_pod, builder, override
 
@@ -122,8 +121,8 @@ def test_users_keys_are_never_overwritten():
 
 
 def test_task_opts_in_opts_out_or_chooses_its_policy():
-    def policy(wish, **options):
-        return added({**PINNED, "fastpod": {"numa": wish}}, numa_profile="volcano", **options).get(VOLCANO_POLICY)
+    def policy(asked, **options):
+        return added({**PINNED, "fastpod": {"numa": asked}}, numa_profile="volcano", **options).get(VOLCANO_POLICY)
 
     assert policy(False) is policy("Off", numa_pods="all") is None
     assert policy(True, numa_pods="none") == "single-numa-node"
@@ -147,7 +146,7 @@ def test_task_that_cannot_have_it_is_told_which_container_and_how_to_mend_it():
 
 
 def test_with_no_profile_nothing_is_classified(monkeypatch):
-    monkeypatch.setattr(numa, "PodResources", None)
+    monkeypatch.setattr(profiles, "PodResources", None)
     assert "numa_profile is none" in build_pod(builder(), {**PINNED, "fastpod": {"numa": True}}).note
 
 

@@ -1,9 +1,9 @@
 import pytest
 
-from airflow_fastpod.pods.resources import PodResources
-from airflow_fastpod.topology.fit import judge_fit
-from airflow_fastpod.topology.objects import Topology
-from airflow_fastpod.topology.residents import fingerprint
+from airflow_fastpod.numa.fit import check_fit
+from airflow_fastpod.numa.node_pods import fingerprint
+from airflow_fastpod.numa.resources import PodResources
+from airflow_fastpod.numa.topology import Topology
 from tests.support.topology import topology_object
 
 
@@ -44,14 +44,14 @@ def burstable(**requests):
     ],
 )
 def test_fit(spec, scope, fits, why):
-    fit = judge_fit(PodResources(spec), Topology.read(topology_object("n", scope=scope)), {"ephemeral-storage": 1})
+    fit = check_fit(PodResources(spec), Topology.read(topology_object("n", scope=scope)), {"ephemeral-storage": 1})
     assert fit.fits is fits
     assert why in fit.why
 
 
 def test_only_the_single_numa_node_policy_filters():
     for topology in (None, Topology.read(topology_object("n", policy="restricted"))):
-        assert judge_fit(PodResources(guaranteed(99)), topology, {}).fits
+        assert check_fit(PodResources(guaranteed(99)), topology, {}).fits
 
 
 def test_legacy_fields_count_unless_attributes_override_them():

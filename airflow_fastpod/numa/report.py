@@ -1,35 +1,34 @@
-"""One node's whole verdict, in the form that `fastpod numa --json` prints."""
+"""Builds one node's entry in the report that `fastpod numa --json` prints."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from airflow_fastpod.pods.models import Wire
-from airflow_fastpod.pods.resources import PodResources, amounts
+from airflow_fastpod.numa.fit import check_fit
+from airflow_fastpod.numa.node_pods import DETECTION_MODES, NodePod, foreign_pods, is_stale
+from airflow_fastpod.numa.resources import PodResources, Wire, amounts
+from airflow_fastpod.numa.topology import Topology
 from airflow_fastpod.quantities import describe
-from airflow_fastpod.topology.fit import judge_fit
-from airflow_fastpod.topology.objects import Topology
-from airflow_fastpod.topology.residents import DETECTION_MODES, Resident, foreign_pods, is_stale
 
 
 @dataclass(frozen=True)
-class Question:
+class ReportInput:
     pods: Mapping[str, PodResources]  # by the task, or template, that they are for
     scheduler: str
     detection_mode: str
     fingerprint_method: str  # or "auto"
 
 
-def judge_node(node: Wire, topology: Topology | None, residents: list[Resident], question: Question) -> Wire:
-    foreign = {mode: foreign_pods(residents, question.scheduler, mode) for mode in DETECTION_MODES}
-    method = question.fingerprint_method
+def report_node(node: Wire, topology: Topology | None, node_pods: list[NodePod], given: ReportInput) -> Wire:
+    foreign = {mode: foreign_pods(node_pods, given.scheduler, mode) for mode in DETECTION_MODES}
+    method = given.fingerprint_method
     stale = None
     if topology:
         method = topology.fingerprint_method if method == "auto" else method
-        stale = is_stale(topology.fingerprint, residents, method) if topology.fingerprint else None
+        stale = is_stale(topology.fingerprint, node_pods, method) if topology.fingerprint else None
     # A foreign pod makes the plugin distrust the node until a matching fingerprint shows the data to be fresh.
-    blockers = foreign[question.detection_mode] if topology and stale is not False else []
+    blockers = foreign[given.detection_mode] if topology and stale is not False else []
     blocked_by = None
     if blockers:
         workers = sum(pod.airflow_worker for pod in blockers)
@@ -44,7 +43,7 @@ def judge_node(node: Wire, topology: Topology | None, residents: list[Resident],
             zone: {name: describe(name, amount) for name, amount in free.items()}
             for zone, free in (topology.free if topology else {}).items()
         },
-        "fit": {name: judge_fit(pod, topology, allocatable)._asdict() for name, pod in question.pods.items()},
+        "fit": {name: check_fit(pod, topology, allocatable)._asdict() for name, pod in given.pods.items()},
         "foreign_pods": {
             mode: {"count": len(pods), "airflow_workers": sum(pod.airflow_worker for pod in pods)}
             for mode, pods in foreign.items()

@@ -1,4 +1,4 @@
-"""Gathers what `fastpod numa` shows, with the user's own credentials."""
+"""Reads the cluster with the user's own credentials, and builds the report that `fastpod numa` prints."""
 
 from __future__ import annotations
 
@@ -13,26 +13,28 @@ from airflow_fastpod.bridge.credentials import describe_connection
 from airflow_fastpod.cli.kube import Kube, KubeError
 from airflow_fastpod.cli.site import PLAIN_TASK, DagTask, Site
 from airflow_fastpod.errors import FastPodError, PodBuildError
-from airflow_fastpod.pods import numa
+from airflow_fastpod.numa import profiles
+from airflow_fastpod.numa.node_pods import NodePod
+from airflow_fastpod.numa.report import ReportInput, report_node
+from airflow_fastpod.numa.resources import PodResources
+from airflow_fastpod.numa.topology import Topology
 from airflow_fastpod.pods.models import Wire
-from airflow_fastpod.pods.resources import PodResources
 from airflow_fastpod.redaction import explain
-from airflow_fastpod.topology.objects import Topology
-from airflow_fastpod.topology.report import Question, judge_node
-from airflow_fastpod.topology.residents import Resident
 
 _TOPOLOGIES = "/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies"
 
 
-def survey(arguments: argparse.Namespace) -> Wire:
+def build_report(arguments: argparse.Namespace) -> Wire:
     site = Site(arguments.template)
     tasks = {"worker template": PLAIN_TASK}
     if arguments.dag or arguments.dags:
         tasks = {str(task): task for task in site.read_dags(arguments.dags, arguments.dag)[0]}
     described = {subject: _describe(site, subject, task) for subject, task in tasks.items()}
-    scheduler = numa.scheduler_name(site.settings.options)
+    scheduler = profiles.scheduler_name(site.settings.options)
     pods = {subject: resources for subject, (resources, _) in described.items()}
-    nodes = _judge_nodes(_connect(arguments), Question(pods, scheduler, arguments.foreign_pods, arguments.fingerprint))
+    nodes = _report_nodes(
+        _connect(arguments), ReportInput(pods, scheduler, arguments.foreign_pods, arguments.fingerprint)
+    )
     usable = [node for node in nodes if node["policy"] and not node["blocked_by"] and not node["cordoned"]]
     return {
         "scheduler": scheduler,
@@ -54,14 +56,13 @@ def _describe(site: Site, subject: str, task: DagTask) -> tuple[PodResources, Wi
             if not recipe.numa:
                 raise
             remarks.append(f"The task would fail. {error}")
-            spec = site.build(task._replace(executor_config={**task.executor_config, "fastpod": {"numa": False}}))[1][
-                "spec"
-            ]
+            opted_out = task._replace(executor_config={**task.executor_config, "fastpod": {"numa": False}})
+            spec = site.build(opted_out)[1]["spec"]
         resources = PodResources(spec)
     except (PodBuildError, ValueError) as error:
         raise FastPodError(f"{subject}: {error}") from None
     if not remarks:
-        remarks = [f"Not Guaranteed: {fault}." for fault in resources.guarantee_faults()]
+        remarks = [f"Not Guaranteed: {reason}." for reason in resources.why_not_guaranteed()]
     return resources, {
         "qos_class": resources.qos_class,
         "exclusive": resources.holds_exclusive_resources,
@@ -89,8 +90,8 @@ def _connect(arguments: argparse.Namespace) -> Kube:
         ) from None
 
 
-def _judge_nodes(kube: Kube, question: Question) -> list[Any]:
-    topologies, residents = {}, defaultdict(list)
+def _report_nodes(kube: Kube, given: ReportInput) -> list[Any]:
+    topologies, node_pods = {}, defaultdict(list)
     try:
         for source in kube.items(_TOPOLOGIES):
             try:
@@ -100,7 +101,7 @@ def _judge_nodes(kube: Kube, question: Question) -> list[Any]:
         nodes = list(kube.items("/api/v1/nodes"))
         for pod in kube.items("/api/v1/pods"):
             if pod["spec"].get("nodeName") in topologies:
-                residents[pod["spec"]["nodeName"]].append(Resident.read(pod))
+                node_pods[pod["spec"]["nodeName"]].append(NodePod.read(pod))
     except KubeError as error:
         advice = {
             404: "The cluster has no NodeResourceTopology CRD (v1alpha2). Install it, and an exporter such as NFD.",
@@ -112,5 +113,5 @@ def _judge_nodes(kube: Kube, question: Question) -> list[Any]:
             "The cluster has no NodeResourceTopology objects. Is a per-node exporter, such as NFD, running?"
         )
     return [
-        judge_node(node, topologies.get(name := node["metadata"]["name"]), residents[name], question) for node in nodes
+        report_node(node, topologies.get(name := node["metadata"]["name"]), node_pods[name], given) for node in nodes
     ]

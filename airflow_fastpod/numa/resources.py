@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
-from airflow_fastpod.pods.models import Wire
 from airflow_fastpod.quantities import describe, millis
 
-Amounts = dict[str, int]  # in thousandths
+Wire = dict[str, Any]  # an object as the API server sends it
+Amounts = dict[str, int]  # by resource name, in thousandths of the resource's unit
 _QOS_RESOURCES = ("cpu", "memory")
 
 
@@ -26,8 +27,8 @@ def amounts(quantities: Wire | None) -> Amounts:
 
 
 @dataclass(frozen=True)
-class Consumer:
-    """A container, or the pod itself where it has pod-level resources."""
+class Requirements:
+    """The requests and limits of a container, or of the pod itself if it has pod-level resources."""
 
     kind: str
     name: str
@@ -42,31 +43,31 @@ class Consumer:
         cpus, fraction = divmod(self.requests.get("cpu", 0), 1000)
         return 0 if fraction else cpus
 
-    def guarantee_faults(self) -> list[str]:
-        """Why this keeps the pod from being Guaranteed, each with its remedy."""
-        faults = []
+    def why_not_guaranteed(self) -> list[str]:
+        """Return each reason why these resources keep the pod from being Guaranteed, with its fix."""
+        reasons = []
         for resource in _QOS_RESOURCES:
             request, limit = self.requests.get(resource, 0), self.limits.get(resource, 0)
             if limit <= 0:
-                faults.append(f"{self} has no {resource} limit: give it one, equal to its request")
+                reasons.append(f"{self} has no {resource} limit: give it one, equal to its request")
             elif request != limit:
-                faults.append(
+                reasons.append(
                     f"{self} requests {describe(resource, request)} {resource} but is limited to "
                     f"{describe(resource, limit)}: make the two equal"
                 )
-        return faults
+        return reasons
 
 
 class PodResources:
-    """Raises ValueError for a quantity that cannot be read."""
+    """The resources in a pod's spec. Raises ValueError for a quantity that cannot be read."""
 
     def __init__(self, spec: Wire) -> None:
-        self.apps = [_container("container", c) for c in spec.get("containers") or ()]
-        self.inits = [
+        self.app_containers = [_container("container", c) for c in spec.get("containers") or ()]
+        self.init_containers = [
             _container("sidecar" if c.get("restartPolicy") == "Always" else "init container", c)
             for c in spec.get("initContainers") or ()
         ]
-        self.containers = self.inits + self.apps
+        self.containers = self.init_containers + self.app_containers
         self.overhead = amounts(spec.get("overhead"))
         self.pod_level = None if spec.get("resources") is None else self._pod_level(spec["resources"])
 
@@ -84,22 +85,22 @@ class PodResources:
         return {name: max(running[name], peak[name]) for name in requested}
 
     @property
-    def _qos_deciders(self) -> list[Consumer]:
+    def _qos_sources(self) -> list[Requirements]:
         return [self.pod_level] if self.pod_level else self.containers
 
-    def guarantee_faults(self) -> list[str]:
-        return [fault for decider in self._qos_deciders for fault in decider.guarantee_faults()]
+    def why_not_guaranteed(self) -> list[str]:
+        return [reason for source in self._qos_sources for reason in source.why_not_guaranteed()]
 
     @cached_property
     def qos_class(self) -> str:
-        sides = [side for decider in self._qos_deciders for side in (decider.requests, decider.limits)]
+        sides = [side for source in self._qos_sources for side in (source.requests, source.limits)]
         if not any(side.get(resource, 0) > 0 for side in sides for resource in _QOS_RESOURCES):
             return "BestEffort"
-        return "Burstable" if self.guarantee_faults() else "Guaranteed"
+        return "Burstable" if self.why_not_guaranteed() else "Guaranteed"
 
     @property
     def holds_exclusive_resources(self) -> bool:
-        """The rule of released scheduler-plugins. Memory alone satisfies it, so it is wider than pinning."""
+        """Whether scheduler-plugins counts the pod as exclusive. Guaranteed memory is enough, without pinned CPUs."""
         guaranteed = self.qos_class == "Guaranteed"
         return any(
             not is_native(name)
@@ -115,15 +116,15 @@ class PodResources:
             return {}
         return {container.name: container.whole_cpus for container in self.containers if container.whole_cpus}
 
-    def _pod_level(self, resources: Wire) -> Consumer:
-        """Even an empty block decides the QoS class alone, as Kubernetes 1.34 has it."""
+    def _pod_level(self, resources: Wire) -> Requirements:
+        """Read spec.resources. In Kubernetes 1.34 it alone decides the QoS class, even if it is empty."""
         requests, limits = amounts(resources.get("requests")), amounts(resources.get("limits"))
         if limits:
             requests = {**limits, **self.total_requests, **requests}
-        return Consumer("the pod-level block", "spec.resources", requests, limits)
+        return Requirements("the pod-level block", "spec.resources", requests, limits)
 
 
-def _container(kind: str, container: Wire) -> Consumer:
+def _container(kind: str, container: Wire) -> Requirements:
     resources = container.get("resources") or {}
     limits = amounts(resources.get("limits"))
-    return Consumer(kind, container.get("name", ""), {**limits, **amounts(resources.get("requests"))}, limits)
+    return Requirements(kind, container.get("name", ""), {**limits, **amounts(resources.get("requests"))}, limits)

@@ -1,12 +1,11 @@
-"""What a NodeResourceTopology object says."""
+"""Reads a NodeResourceTopology object: a node's topology policy and what is free in each NUMA zone."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass
 
-from airflow_fastpod.pods.models import Wire
-from airflow_fastpod.pods.resources import Amounts
+from airflow_fastpod.numa.resources import Amounts, Wire
 from airflow_fastpod.quantities import millis
 
 _LEGACY_POLICIES = {"SingleNUMANode": "single-numa-node", "Restricted": "restricted", "BestEffort": "best-effort"}

@@ -1,13 +1,13 @@
-"""Whether a pod fits one NUMA zone of a node."""
+"""Checks whether a pod fits one NUMA zone of a node, as scheduler-plugins' NodeResourceTopologyMatch does."""
 
 from __future__ import annotations
 
 from collections import Counter
 from typing import NamedTuple
 
-from airflow_fastpod.pods.resources import Amounts, PodResources, is_memory, is_native
+from airflow_fastpod.numa.resources import Amounts, PodResources, is_memory, is_native
+from airflow_fastpod.numa.topology import Topology
 from airflow_fastpod.quantities import describe
-from airflow_fastpod.topology.objects import Topology
 
 
 class Fit(NamedTuple):
@@ -15,7 +15,7 @@ class Fit(NamedTuple):
     why: str
 
 
-def judge_fit(pod: PodResources, topology: Topology | None, allocatable: Amounts) -> Fit:
+def check_fit(pod: PodResources, topology: Topology | None, allocatable: Amounts) -> Fit:
     if topology is None:
         return Fit(True, "not checked: the node has no topology object")
     if topology.policy != "single-numa-node":
@@ -28,7 +28,7 @@ def judge_fit(pod: PodResources, topology: Topology | None, allocatable: Amounts
         return zones.place("the pod", _pod_request(pod), subtract=False)
     places = []
     for container in pod.containers:
-        fit = zones.place(str(container), container.requests, subtract=container in pod.apps)
+        fit = zones.place(str(container), container.requests, subtract=container in pod.app_containers)
         if not fit.fits:
             return fit
         places.append(fit.why)
@@ -36,11 +36,11 @@ def judge_fit(pod: PodResources, topology: Topology | None, allocatable: Amounts
 
 
 def _pod_request(pod: PodResources) -> Amounts:
-    """The plugin takes sidecars for plain init containers, and so undercounts them."""
+    """Return the pod's total request as the plugin computes it, which counts sidecars as plain init containers."""
     total: Counter[str] = Counter()
-    for container in pod.apps:
+    for container in pod.app_containers:
         total.update(container.requests)
-    for container in pod.inits:
+    for container in pod.init_containers:
         total |= Counter(container.requests)
     total.update(pod.overhead)
     return dict(total)
@@ -52,7 +52,7 @@ class _Zones:
         self._allocatable = allocatable
         self._guaranteed = guaranteed
 
-    def place(self, who: str, requests: Amounts, *, subtract: bool) -> Fit:
+    def place(self, subject: str, requests: Amounts, *, subtract: bool) -> Fit:
         needs = {}
         for name, amount in requests.items():
             if not amount:
@@ -62,13 +62,13 @@ class _Zones:
                 if self._guaranteed or not (name == "cpu" or is_memory(name)):
                     needs[name] = amount
             elif name == "cpu" or is_memory(name) or name not in self._allocatable:
-                return Fit(False, f"cannot align {who}: no zone lists {name}")
+                return Fit(False, f"cannot align {subject}: no zone lists {name}")
         for zone, free in self._free.items():
             if all(free.get(name, 0) >= amount for name, amount in needs.items()):
                 for name, amount in needs.items() if subtract else ():
                     free[name] -= amount
-                return Fit(True, f"{who} in {zone}")
-        return Fit(False, f"cannot align {who}: {self._shortage(needs)}")
+                return Fit(True, f"{subject} in {zone}")
+        return Fit(False, f"cannot align {subject}: {self._shortage(needs)}")
 
     def _shortage(self, needs: Amounts) -> str:
         most = {name: max(free.get(name, 0) for free in self._free.values()) for name in needs}

@@ -1,4 +1,4 @@
-"""What the pods on a node mean to the plugin's cache: which are foreign, and whether its data is stale."""
+"""Finds the pods on a node that scheduler-plugins calls foreign, and checks the node's pod fingerprint."""
 
 from __future__ import annotations
 
@@ -8,13 +8,12 @@ from typing import NamedTuple
 import xxhash
 
 from airflow_fastpod.labels import EXECUTOR_LABEL, OWNER_LABEL
-from airflow_fastpod.pods.models import Wire
-from airflow_fastpod.pods.resources import PodResources
+from airflow_fastpod.numa.resources import PodResources, Wire
 
 DETECTION_MODES = ("all", "none", "only-exclusive")
 
 
-class Resident(NamedTuple):
+class NodePod(NamedTuple):
     namespace: str
     name: str
     phase: str
@@ -23,7 +22,7 @@ class Resident(NamedTuple):
     airflow_worker: bool
 
     @classmethod
-    def read(cls, pod: Wire) -> Resident:
+    def read(cls, pod: Wire) -> NodePod:
         metadata, labels = pod["metadata"], pod["metadata"].get("labels") or {}
         return cls(
             metadata["namespace"],
@@ -35,11 +34,11 @@ class Resident(NamedTuple):
         )
 
 
-def foreign_pods(residents: Iterable[Resident], scheduler: str, mode: str) -> list[Resident]:
-    """The live pods that another scheduler placed, and that the plugin minds in this detection mode."""
+def foreign_pods(node_pods: Iterable[NodePod], scheduler: str, mode: str) -> list[NodePod]:
+    """Return the live pods that another scheduler placed, and that count as foreign in this detection mode."""
     return [
         pod
-        for pod in residents
+        for pod in node_pods
         if pod.scheduler != scheduler
         and pod.phase not in ("Succeeded", "Failed")
         and (mode == "all" or (mode == "only-exclusive" and pod.exclusive))
@@ -53,9 +52,9 @@ def fingerprint(pods: Iterable[tuple[str, str]]) -> str:
     return "pfp0v001" + xxhash.xxh64_hexdigest(b"".join(value.to_bytes(8, "little") for value in hashes))
 
 
-def is_stale(published: str, residents: Iterable[Resident], method: str) -> bool:
-    """Exporters differ on whether finished pods count, so a match either way shows fresh data."""
-    counted = [pod for pod in residents if method == "all" or pod.exclusive]
+def is_stale(published: str, node_pods: Iterable[NodePod], method: str) -> bool:
+    """Whether the published fingerprint does not match the pods. Exporters differ on counting finished pods."""
+    counted = [pod for pod in node_pods if method == "all" or pod.exclusive]
     return all(
         fingerprint((pod.namespace, pod.name) for pod in counted if pod.phase in phases) != published
         for phases in (("Running",), ("Running", "Succeeded", "Failed"))

@@ -1,1 +1,0 @@
-"""Judges nodes as scheduler-plugins' NodeResourceTopologyMatch does. Pure."""
