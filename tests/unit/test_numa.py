@@ -4,6 +4,7 @@ import pytest
 from kubernetes.client import V1Container
 
 from airflow_fastpod.errors import PodBuildError
+from airflow_fastpod.numa import profiles
 from airflow_fastpod.numa.resources import PodResources
 from airflow_fastpod.pods.self_check import differences
 from tests.support.pods import HEAVY, build, build_pod, builder, override
