@@ -1,9 +1,10 @@
 """A loopback proxy in front of the API server that records calls and breaks them on request.
 
-It also serves /webhook, for the API server to call as an admission webhook.
+It also serves /webhook and /mutate, for the API server to call as a validating and a mutating admission webhook.
 """
 
 import asyncio
+import base64
 import contextlib
 import json
 import ssl
@@ -41,6 +42,13 @@ class Delay:
     after: float = 0
 
 
+@dataclass
+class ChangeQuery:
+    """Forward the call with these query parameters in place of its own."""
+
+    parameters: dict
+
+
 def refusal(code, reason="", message=""):
     return web.json_response({"kind": "Status", "code": code, "reason": reason, "message": message}, status=code)
 
@@ -62,8 +70,9 @@ class FaultProxy:
     def __init__(self, cluster):
         self.port = free_port()
         self.calls = []
-        self.rule = None  # from a Call to None, CUT, LOSE_REPLY, a Delay or a response
+        self.rule = None  # from a Call to None, CUT, LOSE_REPLY, a Delay, a ChangeQuery or a response
         self.webhook = None  # a coroutine from a pod to None, or the words of a denial
+        self.mutation = None  # from a pod to a JSON patch; while None, the mutating webhook is down
         self.in_flight = self.most_in_flight = 0
         self._cluster = cluster
         self._connections, self._silent, self._watches = set(), set(), set()
@@ -97,6 +106,7 @@ class FaultProxy:
         self._upstream = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
         application = web.Application(client_max_size=8 << 20)
         application.router.add_post("/webhook", self._admit)
+        application.router.add_post("/mutate", self._mutate)
         application.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=0.05)
         await self._runner.setup()
@@ -112,6 +122,14 @@ class FaultProxy:
         review = await request.json()
         denial = await self.webhook(review["request"]["object"])
         answer = {"uid": review["request"]["uid"], "allowed": not denial, "status": {"message": denial}}
+        return web.json_response({"apiVersion": review["apiVersion"], "kind": review["kind"], "response": answer})
+
+    async def _mutate(self, request):
+        if self.mutation is None:
+            return web.Response(status=503, text="no healthy upstream")
+        review = await request.json()
+        patch = base64.b64encode(json.dumps(self.mutation(review["request"]["object"])).encode()).decode()
+        answer = {"uid": review["request"]["uid"], "allowed": True, "patchType": "JSONPatch", "patch": patch}
         return web.json_response({"apiVersion": review["apiVersion"], "kind": review["kind"], "response": answer})
 
     async def _handle(self, request):
@@ -151,7 +169,8 @@ class FaultProxy:
             for name in ("Authorization", "Accept", "Content-Type")
             if name in request.headers
         }
-        url = self._cluster.server + request.raw_path
+        target = request.rel_url.update_query(fault.parameters) if isinstance(fault, ChangeQuery) else request.raw_path
+        url = f"{self._cluster.server}{target}"
         async with self._upstream.request(request.method, url, headers=headers, data=call.body) as reply:
             call.status = reply.status
             kind = {"Content-Type": reply.headers.get("Content-Type", "text/plain")}

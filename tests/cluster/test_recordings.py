@@ -1,0 +1,66 @@
+"""Every recording of a real kubelet, replayed against the executor."""
+
+import pytest
+
+from tests.support import kubelet
+from tests.support.pods import override
+
+SUCCESS = ("success", [])
+# For each recording: the task's outcome, and the words of Kubernetes that its cause must hold.
+EXPECTED = {
+    "deadline-running": ("failed", ["DeadlineExceeded"]),
+    "delete-running": ("failed", ["deleted"]),
+    "delete-running-deaf": ("failed", ["deleted"]),
+    "delete-running-exits-0": ("failed", ["deleted"]),
+    "evict": ("failed", ["EvictionByEvictionAPI", "Eviction API: evicting"]),
+    "evict-exits-0": ("failed", ["EvictionByEvictionAPI", "Eviction API: evicting"]),
+    "evicted-by-kubelet-emptydir": ("failed", ["Evicted", "Usage of EmptyDir volume"]),
+    "exit-3": ("failed", ["exit code 3"]),
+    "image-never": ("failed", ["deleted"]),
+    "init-fails": ("failed", ["'init'", "exit code 7"]),
+    "oom": ("failed", ["OOMKilled", "137"]),
+    "oom-child-only": ("failed", ["OOMKilled"]),
+    "rejected-outofcpu": ("failed", ["OutOfcpu", "Node didn't have enough resource"]),
+    "secret-env-late": SUCCESS,
+    "secret-volume-late": SUCCESS,
+    "sidecar-native": SUCCESS,
+    "sidecar-native-deaf": SUCCESS,
+    "sidecar-native-main-exit-3": ("failed", ["'base'", "exit code 3"]),
+    "sidecar-plain-deadline": SUCCESS,
+    "sidecar-plain-deaf-deadline": SUCCESS,
+    "sidecar-plain-deleted": SUCCESS,
+    "start-error": ("failed", ["StartError", "unable to start container process"]),
+    "success": SUCCESS,
+}
+# The executor does not yet give these their outcome or cause.
+KNOWN_FAULTS = ("delete-running", "evict", "evict-exits-0", "image-never", "oom-child-only", "secret-env-late")
+KNOWN_FAULTS += ("delete-running-deaf", "delete-running-exits-0", "start-error")
+
+
+def shaped_like(recording):
+    """Return an executor_config that gives the task's pod a node and the recorded pod's other containers."""
+    spec = kubelet.spec(recording)
+    containers = [{"name": "base"}, *(entry for entry in spec["containers"] if entry["name"] != "base")]
+    return override(spec={**spec, "containers": containers, "nodeName": "node-7"})
+
+
+@pytest.mark.parametrize("recording", kubelet.RECORDINGS)
+def test_recorded_pod_gives_the_right_outcome_and_cause(start, proxy, recording, request):
+    request.applymarker(pytest.mark.xfail(recording in KNOWN_FAULTS, reason="a known fault"))
+    expected_state, words = EXPECTED[recording]
+    rig = start({"kubernetes_executor.pod_launch_failure_retries": 0})
+    (task,) = rig.launch(1, shaped_like(recording))
+    pod = rig.pod_of(task)
+    for status in kubelet.replay(rig.admin, pod, recording):
+        rig.run_for(0.05)
+        # The worker writes to the task instance after its container starts, and before it exits.
+        if "running" in kubelet.state_of(status):
+            assert not rig.events
+            started = "UPDATE task_instance SET state = 'running', hostname = %s WHERE id = %s"
+            rig.sql(started, pod["metadata"]["name"], str(task.ti.id))
+        elif "terminated" in kubelet.state_of(status) and expected_state == "success":
+            rig.set_rows([task], "success")
+    state, cause = rig.outcome(task)
+    assert (state, rig.slots, len(proxy.made("POST"))) == (expected_state, 0, 1)
+    assert [word for word in words if word not in (cause or "")] == [], cause
+    assert rig.notes("pod failed") == ([cause] if words else [])
