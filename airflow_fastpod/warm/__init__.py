@@ -1,0 +1,1 @@
+"""Warm pods: worker pods that have imported Airflow before they are given a task."""

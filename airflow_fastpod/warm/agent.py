@@ -1,0 +1,246 @@
+"""The program that a warm pod runs in place of Airflow's worker command.
+
+It imports Airflow, tells the startup probe that it is ready, waits for a claim to appear in a downward-API volume,
+and then runs the worker command on the claim's workload.
+
+Its source is passed with `python -c`, less docstrings, comments and annotations. So it may import only the standard
+library and Airflow's own dependencies, must run on Python 3.10, and must not contain a dollar sign, which
+Kubernetes would expand.
+
+Arguments: the claim's file, the pod's name, the key that opens claims, the most tasks to run, the lifetime in
+seconds, and any further modules to import.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import importlib
+import os
+import runpy
+import signal
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+# The agent ended without having begun the pod's present claim, or there was none.
+EXIT_NOT_BEGUN = 75
+# The last task's supervisor ended normally, but a process of the task was killed or left behind.
+EXIT_NOT_REUSABLE = 76
+# A claim is an id of this length, followed by the encrypted workload.
+CLAIM_ID_LENGTH = 16
+# In place of a claim, this asks the agent to end once its task has.
+RETIRE = "retire"
+
+WORKER_MODULE = "airflow.sdk.execution_time.execute_workload"
+POLL_SECONDS = 0.02
+# A claim that stays in place this long after its task has no scheduler that will reuse the pod.
+RELEASE_SECONDS = 30
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+OOM_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
+PR_SET_CHILD_SUBREAPER = 36
+# What a task loads on its way to the first line of user code. Each version of Airflow lacks some of them.
+MODULES = (
+    "cryptography.fernet encodings.idna httpcore jinja2.ext setproctitle "
+    ".executors.base_executor .executors.workloads .dag_processing.bundles.local .dag_processing.dagbag "
+    ".models.dagbag .sdk._shared.logging.factory .sdk._shared.logging.structlog .sdk.log .sdk.serde "
+    ".sdk.definitions.asset.metadata .sdk.definitions.connection .sdk.execution_time.secrets "
+    ".sdk.execution_time.task_runner .providers.standard.decorators.python .providers.standard.operators.bash"
+)
+# Later versions have these too, but their tasks do not load them.
+MODULES_OF_3_0 = " kubernetes.client .serialization.serialized_objects .timetables.trigger"
+
+
+def say(text: str) -> None:
+    print("airflow-fastpod:", text, file=sys.stderr, flush=True)
+
+
+def import_modules(further: list[str]) -> Any:
+    """Import what tasks will need, and return the Task SDK's supervisor module."""
+    if not sys.path[0]:
+        sys.path[0] = str(Path.cwd())  # as under `python -m`
+    gc.disable()
+    supervisor = importlib.import_module("airflow.sdk.execution_time.supervisor")
+    airflow = sys.modules["airflow"]
+    for name in (MODULES + MODULES_OF_3_0 * airflow.__version__.startswith("3.0.")).split():
+        with contextlib.suppress(Exception):
+            importlib.import_module(name, "airflow")
+    with contextlib.suppress(Exception):
+        hasattr(airflow.sdk.task, "python")  # discovers the providers
+        supervisor.Client(base_url="http://localhost", token="").close()  # caches the CA bundle; sends nothing
+    for name in further:
+        try:
+            importlib.import_module(name)
+        except Exception as error:
+            # Not every image of an installation has the same packages.
+            say(f"[fastpod] warm_pod_imports names {name}, which cannot be imported here: {error!r}")
+    gc.collect()
+    gc.freeze()  # or each fork's first collection would copy all of these pages
+    gc.enable()
+    return supervisor
+
+
+def peek(claim_file: int) -> str:
+    """The claim's id. The rest stays unread, so that no fork inherits an earlier task's token."""
+    return os.pread(claim_file, CLAIM_ID_LENGTH, 0).decode()
+
+
+def count_oom_kills() -> list[str]:
+    lines = []
+    for path in OOM_COUNTERS:
+        with contextlib.suppress(OSError):
+            lines += Path(path).read_text().splitlines()
+    return [line for line in lines if line.startswith("oom_kill ")]
+
+
+def has_children() -> bool:
+    """Whether any process is left that a task started. Helpers that end with their parent get a moment to."""
+    for _ in range(25):
+        try:
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        except ChildProcessError:
+            return False
+        time.sleep(POLL_SECONDS)
+    return True
+
+
+def exit_code_of(work: Callable[[], None]) -> int:
+    """Run `work` and the exit handlers as the interpreter would, but skip its slow teardown of every module."""
+    code = 0
+    try:
+        work()
+    except SystemExit as stop:
+        code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+    except BaseException:
+        traceback.print_exc()
+        code = 1
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    return code
+
+
+class Agent:
+    def __init__(self, path: str, name: str, key: str, max_tasks: str, lifetime: str, *modules: str) -> None:
+        self.path, self.key, self.max_tasks = path, key, int(max_tasks)
+        self.begun: list[str] = []
+        self.child = 0
+        self.stopping = False
+        self.handlers = {number: signal.signal(number, self.on_signal) for number in STOP_SIGNALS}
+        self.supervisor = import_modules(list(modules))
+        self.deadline = time.monotonic() + float(lifetime)
+        # An abstract socket needs neither a port nor a writable folder. It stays open, because a kubelet that
+        # restarts may probe again.
+        self.ready = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self.ready.bind("\0" + name)
+
+    def serve(self) -> None:
+        if self.max_tasks == 1:
+            self.run_worker(self.wait_for_claim())
+            return
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans become our children
+        while True:
+            code = self.run_in_fork(self.wait_for_claim())
+            if code or self.stopping or len(self.begun) == self.max_tasks:
+                self.leave(code)
+
+    def present_claim(self) -> str:
+        claim_file = os.open(self.path, os.O_RDONLY)
+        try:
+            return peek(claim_file)
+        finally:
+            os.close(claim_file)
+
+    def wait_for_claim(self) -> int:
+        """Return the open file of a claim that has not been begun. Ends the agent if none comes in time."""
+        release_by = time.monotonic() + RELEASE_SECONDS
+        while True:
+            # The kubelet replaces the file whole, so what was opened does not change.
+            claim_file = os.open(self.path, os.O_RDONLY)
+            claim, now = peek(claim_file), time.monotonic()
+            if len(claim) == CLAIM_ID_LENGTH and claim not in self.begun:
+                return claim_file
+            os.close(claim_file)
+            if claim == RETIRE or now > self.deadline or (claim and now > release_by):
+                self.leave(0)
+            time.sleep(POLL_SECONDS)
+
+    def leave(self, code: int) -> NoReturn:
+        """Exit with `code` if the pod still belongs to the task that was last begun."""
+        os._exit(code if self.present_claim() in [*self.begun[-1:], RETIRE] else EXIT_NOT_BEGUN)
+
+    def on_signal(self, number: int, frame: object) -> None:
+        self.stopping = True
+        if not self.child:
+            self.leave(0 if self.max_tasks > 1 else EXIT_NOT_BEGUN)
+        # A task whose claim is gone has finished. Its callbacks and its log upload get the grace period.
+        if self.present_claim() == self.begun[-1]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.child, number)
+
+    def run_worker(self, claim_file: int) -> None:
+        """Do in this process what the worker command of a cold pod does."""
+        from cryptography.fernet import Fernet, InvalidToken
+
+        with os.fdopen(claim_file, "rb") as file:
+            try:
+                workload = Fernet(self.key).decrypt(file.read()[CLAIM_ID_LENGTH:]).decode()
+            except InvalidToken:
+                say("The claim was not sealed for this pod.")
+                os._exit(EXIT_NOT_BEGUN)
+        for number, handler in self.handlers.items():
+            signal.signal(number, handler)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        sys.argv[1:] = ["--json-string", workload]
+        runpy.run_module(WORKER_MODULE, run_name="__main__", alter_sys=True)
+
+    def run_in_fork(self, claim_file: int) -> int:
+        """Run one task. Returns 0 if the pod can take another, and otherwise the code to exit with."""
+        oom_kills = count_oom_kills()
+        sys.stdout.flush()
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until there is a child to pass them to
+        self.begun.append(peek(claim_file))
+        self.child = os.fork()
+        if not self.child:
+            self.be_fork(claim_file)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        os.close(claim_file)
+        while (ended := os.wait())[0] != self.child:
+            pass
+        code = os.waitstatus_to_exitcode(ended[1])
+        if not code and (count_oom_kills() != oom_kills or has_children()):
+            code = EXIT_NOT_REUSABLE
+        if code == EXIT_NOT_REUSABLE:
+            say("A process of the task was killed or left behind, so this pod takes no other task.")
+        elif not code:
+            self.child = 0  # only now may a signal end the agent with code 0
+        return code if code >= 0 else 128 - code
+
+    def be_fork(self, claim_file: int) -> NoReturn:
+        os.setpgid(0, 0)  # an init process that signals our whole group must not reach the task twice
+        self.ready.close()
+        if numpy_random := sys.modules.get("numpy.random"):
+            numpy_random.seed()  # Python reseeds only its own generator in a fork
+        # The worker command discards the exit code of the task's process.
+        codes = []
+        wait = self.supervisor.ActivitySubprocess.wait
+
+        def wait_and_record(process: Any) -> Any:
+            codes.append(wait(process))
+            return codes[-1]
+
+        self.supervisor.ActivitySubprocess.wait = wait_and_record
+        code = exit_code_of(lambda: self.run_worker(claim_file))
+        os._exit(code or (EXIT_NOT_REUSABLE if -signal.SIGKILL in codes else 0))
+
+
+if __name__ == "__main__":
+    Agent(*sys.argv[1:]).serve()

@@ -1,0 +1,175 @@
+"""Decides whether a task's pod can be started before its task, and builds the idle pod. Pods are in wire form."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import secrets
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+from cryptography.fernet import Fernet
+
+from airflow_fastpod.options import Options
+from airflow_fastpod.warm import program
+from airflow_fastpod.warm.keys import (
+    CLAIM_ANNOTATION,
+    CONFIG_LABEL,
+    EVICTION_ANNOTATIONS,
+    IDLE_OWNER_LABEL,
+    SAFE_TO_EVICT,
+    TASK_ANNOTATIONS,
+    TASK_LABELS,
+)
+
+Wire = dict[str, Any]
+
+_VOLUME_NAME = "airflow-fastpod"
+_LATE_ANNOTATIONS = TASK_ANNOTATIONS | EVICTION_ANNOTATIONS
+_METADATA_FIELD = re.compile(r"metadata\.(labels|annotations)(?:\['(.*)'])?")
+# A controller admits such a pod as a unit of work, or together with others.
+_QUEUE_KEYS = (
+    "kueue.x-k8s.io/queue-name",
+    "kueue.x-k8s.io/pod-group-name",
+    "scheduling.k8s.io/group-name",
+    "scheduling.x-k8s.io/pod-group",
+)
+_PROBE_ATTEMPTS = 10  # five minutes for the imports, or ten seconds if the probe cannot run at all
+_encode = msgspec.json.Encoder(order="deterministic").encode
+
+
+class StartsCold(msgspec.Struct, frozen=True):
+    """Why a task cannot be given a warm pod."""
+
+    reason: str  # one word, for a metric's tag
+    explanation: str
+
+
+class WarmPodConfig(msgspec.Struct, frozen=True):
+    """A task's pod without the task. All tasks whose pods have the same key can use the same idle pods."""
+
+    key: str
+    namespace: str
+    pod: bytes  # JSON, without the name, the task's labels and annotations, and the worker's arguments
+    container: int  # the position of the task's container
+    # A container of the pod may fetch DAGs only once, so the pod must not serve a DAG version newer than itself.
+    has_init_containers: bool
+
+
+class IdlePod(NamedTuple):
+    name: str
+    body: bytes
+    secret: str
+
+
+def pod_config(pod: Wire, generated_name: str, worker_args: list[str]) -> WarmPodConfig | StartsCold:
+    """The configuration of the idle pods that can stand in for `pod`, or the reason why none can.
+
+    `pod` is the finished pod, after the hook, and is not changed. `generated_name` and `worker_args` are what the
+    executor gave it before the override and the hook. They may be placeholders.
+    """
+    metadata, spec = pod["metadata"], pod["spec"]
+    positions = [index for index, container in enumerate(spec["containers"]) if container.get("args") == worker_args]
+    if len(positions) != 1 or spec["containers"][positions[0]].get("command"):
+        return StartsCold("command", "Its container has a command or arguments of its own.")
+    if metadata.get("name") not in (generated_name, None, ""):
+        return StartsCold("name", "Its pod has a name of its own.")
+    containers = list(spec["containers"])
+    worker = containers[positions[0]] = _without(containers[positions[0]], {"args"})
+    metadata = {
+        **_without(metadata, {"name"}),
+        "labels": _without(metadata.get("labels"), TASK_LABELS),
+        "annotations": _without(metadata.get("annotations"), _LATE_ANNOTATIONS),
+    }
+    spec = {**spec, "containers": containers}
+    if cold := next(_obstacles(metadata, spec, worker), None):
+        return cold
+    encoded = _encode({**pod, "metadata": metadata, "spec": spec})
+    if any(_encode(text)[1:-1] in encoded for text in (generated_name, worker_args[-1])):
+        return StartsCold("identity", "pod_mutation_hook copies the pod's name or its workload to another field.")
+    key = hashlib.sha256(encoded).hexdigest()[:20]
+    return WarmPodConfig(key, metadata["namespace"], encoded, positions[0], bool(spec.get("initContainers")))
+
+
+def idle_pod(config: WarmPodConfig, owner: str, options: Options) -> IdlePod:
+    """A new idle pod for the scheduler whose job id is `owner`."""
+    name, secret = f"airflow-warm-{secrets.token_hex(6)}", Fernet.generate_key().decode()
+    pod = msgspec.json.decode(config.pod)
+    metadata, spec = pod["metadata"], pod["spec"]
+    metadata["name"] = name
+    metadata["labels"].update({IDLE_OWNER_LABEL: owner, CONFIG_LABEL: config.key})
+    metadata["annotations"].update({SAFE_TO_EVICT: "true", CLAIM_ANNOTATION: ""})
+    claim = {"path": program.CLAIM_FILE, "fieldRef": {"fieldPath": f"metadata.annotations['{CLAIM_ANNOTATION}']"}}
+    spec["volumes"] = [*(spec.get("volumes") or ()), {"name": _VOLUME_NAME, "downwardAPI": {"items": [claim]}}]
+    worker = spec["containers"][config.container]
+    worker["args"] = program.agent_args(name, secret, options)
+    mount = {"name": _VOLUME_NAME, "mountPath": program.MOUNT_PATH, "readOnly": True}
+    worker["volumeMounts"] = [*(worker.get("volumeMounts") or ()), mount]
+    # A startup probe, because it costs nothing once it has passed.
+    worker["startupProbe"] = {
+        "exec": {"command": program.probe_command(name)},
+        "periodSeconds": 1,
+        "timeoutSeconds": 2 * program.PROBE_SECONDS,
+        "failureThreshold": _PROBE_ATTEMPTS,
+    }
+    return IdlePod(name, msgspec.json.encode(pod), secret)
+
+
+def _obstacles(metadata: Wire, spec: Wire, worker: Wire) -> Iterator[StartsCold]:
+    """Every reason why this pod would behave differently if it were started before its task."""
+    restarts = worker.get("restartPolicy") or spec.get("restartPolicy")
+    if restarts != "Never" or worker.get("restartPolicyRules"):
+        yield StartsCold("restart_policy", "Its restartPolicy is not Never, so a restart could run a task twice.")
+    if spec.get("activeDeadlineSeconds"):
+        yield StartsCold("deadline", "Its activeDeadlineSeconds would count the time that the pod is idle.")
+    if worker.get("startupProbe") or worker.get("readinessProbe"):
+        yield StartsCold("probe", "Its container has a startup or readiness probe, which would hide the agent's.")
+    for key in _QUEUE_KEYS:
+        if key in metadata["labels"] or key in metadata["annotations"]:
+            yield StartsCold("queue", f"It is admitted through a queue or as part of a group ({key}).")
+    if spec.get("schedulingGates"):
+        yield StartsCold("queue", "It has scheduling gates, which a controller lifts for each pod.")
+    for path in filter(_is_set_by_claim, _values_of(spec, "fieldPath")):
+        yield StartsCold("downward_api", f"It reads {path} through the downward API, and an idle pod has no task.")
+    for label in sorted(TASK_LABELS.intersection(_selected_labels(spec))):
+        yield StartsCold("selector", f"Its affinity or spread depends on the label {label}, which idle pods lack.")
+    names = {volume.get("name") for volume in spec.get("volumes") or ()}
+    paths = {str(mount.get("mountPath")).rstrip("/") for mount in worker.get("volumeMounts") or ()}
+    if _VOLUME_NAME in names or program.MOUNT_PATH in paths:
+        yield StartsCold("volume", f"It uses the volume name {_VOLUME_NAME} or the path {program.MOUNT_PATH}.")
+    if any(_values_of(spec, "hostPort")):
+        yield StartsCold("host_port", "It has a hostPort, which an idle pod would keep from other pods.")
+
+
+def _is_set_by_claim(field_path: object) -> bool:
+    if not (field := _METADATA_FIELD.fullmatch(str(field_path))):
+        return False
+    return field[2] is None or field[2] in (TASK_LABELS if field[1] == "labels" else _LATE_ANNOTATIONS)
+
+
+def _selected_labels(spec: Wire) -> Iterator[str]:
+    """The pod labels that the pod's affinity and topology spread refer to."""
+    rules = [spec.get("affinity"), spec.get("topologySpreadConstraints")]
+    for selector in _values_of(rules, "labelSelector"):
+        yield from selector.get("matchLabels") or ()
+        yield from _values_of(selector.get("matchExpressions"), "key")
+    for field in ("matchLabelKeys", "mismatchLabelKeys"):
+        for keys in _values_of(rules, field):
+            yield from keys
+
+
+def _values_of(tree: Any, field: str) -> Iterator[Any]:
+    """Every value of a field of this name, at any depth."""
+    if isinstance(tree, dict):
+        if tree.get(field):
+            yield tree[field]
+        tree = list(tree.values())
+    if isinstance(tree, list):
+        for branch in tree:
+            if isinstance(branch, dict | list):
+                yield from _values_of(branch, field)
+
+
+def _without(mapping: Mapping[str, Any] | None, keys: frozenset[str] | set[str]) -> Wire:
+    return {key: value for key, value in (mapping or {}).items() if key not in keys}

@@ -1,0 +1,71 @@
+"""The command lines of a warm pod: the agent's, and that of the probe which waits for it."""
+
+from __future__ import annotations
+
+import ast
+from functools import cache
+from importlib import resources
+
+from airflow_fastpod.options import Options
+from airflow_fastpod.warm.agent import WORKER_MODULE
+
+MOUNT_PATH = "/airflow-fastpod"
+CLAIM_FILE = "claim"
+
+# One run of the probe waits for the agent. So readiness is reported at once, and not up to a period later, and a
+# normal start leaves no "Unhealthy" events.
+PROBE_SECONDS = 30
+_PROBE_SOURCE = f"""\
+import socket, sys, time
+for _ in range({PROBE_SECONDS * 20}):
+    if not socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).connect_ex("\\0" + sys.argv[1]): break
+    time.sleep(0.05)
+else: sys.exit("Airflow is still being imported")"""
+
+
+def agent_args(pod_name: str, secret: str, options: Options) -> list[str]:
+    limits = [str(options.warm_pod_max_tasks), str(options.warm_pod_lifetime)]
+    claim_path = f"{MOUNT_PATH}/{CLAIM_FILE}"
+    return ["python", "-c", agent_source(), claim_path, pod_name, secret, *limits, *options.warm_pod_imports]
+
+
+def is_worker(args: list[str]) -> bool:
+    return args[:3] == ["python", "-m", WORKER_MODULE]
+
+
+def is_agent(args: list[str]) -> bool:
+    return args[:3] == ["python", "-c", agent_source()]
+
+
+def secret_in(args: list[str]) -> str:
+    """The key that opens claims, from the arguments that `agent_args` made."""
+    return args[5]
+
+
+def probe_command(pod_name: str) -> list[str]:
+    return ["python", "-I", "-S", "-c", _PROBE_SOURCE, pod_name]
+
+
+@cache
+def agent_source() -> str:
+    """The text of `agent.py` without its comments, docstrings and type annotations."""
+    tree = ast.parse(resources.files(__package__).joinpath("agent.py").read_text(encoding="utf-8"))
+    return ast.unparse(_Stripper().visit(tree)).replace("    ", "\t").replace("\n\n", "\n")
+
+
+class _Stripper(ast.NodeTransformer):
+    def visit_Expr(self, node: ast.Expr) -> ast.AST | None:
+        return None if isinstance(node.value, ast.Constant) else node
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST | None:
+        return None if node.module in ("__future__", "collections.abc", "typing") else node
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        node.returns = None
+        return self.generic_visit(node)
+
+    def visit_arg(self, node: ast.arg) -> ast.AST:
+        return ast.arg(node.arg)
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST | None:
+        return node.value and ast.copy_location(ast.Assign([node.target], node.value), node)

@@ -1,0 +1,128 @@
+"""The stand-in node, and the patches of a warm pod, on a real API server. The worker command is a stub."""
+
+import json
+import os
+
+import pytest
+import urllib3
+
+from airflow_fastpod.options import Options
+from airflow_fastpod.sandbox.processes import clean_environment, free_port
+from airflow_fastpod.warm import claim, keys
+from airflow_fastpod.warm.pods import idle_pod, pod_config
+from tests.support.rig import path_of, wait_for
+from tests.support.stub_worker import write_stub_worker
+
+WORKER_COMMAND = ["python", "-m", "airflow.sdk.execution_time.execute_workload", "--json-string"]
+LONG_TASK = "print('begun', flush=True); time.sleep(600)"
+
+
+@pytest.fixture(scope="module")
+def node(cluster, tmp_path_factory):
+    """It has no room, so that kube-scheduler leaves it to the pods that name it."""
+    write_stub_worker(folder := tmp_path_factory.mktemp("stub"))
+    port = free_port()
+    cluster.admin.add_node("stub", {"pods": "0"}, {}, port)
+    path = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
+    environment = {**clean_environment(), "PYTHONPATH": path}
+    program = cluster.start_node("--name=stub", f"--log-port={port}", environment=environment)
+    yield "stub"
+    program.stop()
+    cluster.admin.call("DELETE", "/api/v1/nodes/stub")
+
+
+class Pod:
+    """A pod and every event of it."""
+
+    def __init__(self, admin, body):
+        self._admin = admin
+        self._http = urllib3.PoolManager(ca_certs=admin.ca_file, timeout=60)
+        self._headers = {"Authorization": f"Bearer {admin.token}"}
+        pods = f"/api/v1/namespaces/{body['metadata']['namespace']}/pods"
+        created = admin.call("POST", pods, body)
+        self.path, self.uid = path_of(created), created["metadata"]["uid"]
+        watch = f"{admin.server}{pods}?watch=true&resourceVersion={created['metadata']['resourceVersion']}"
+        self._watch = iter(self._http.request("GET", watch, headers=self._headers, preload_content=False))
+        self.events = []
+
+    def until(self, condition):
+        for line in self._watch:
+            self.events.append(json.loads(line))
+            if condition(self.events[-1]):
+                return self.events[-1]["object"]
+        raise AssertionError("the watch ended")
+
+    def until_ready(self):
+        return self.until(lambda event: condition_of(event["object"], "Ready").get("status") == "True")
+
+    def until_ended(self):
+        return self.until(lambda event: event["object"]["status"]["phase"] in ("Succeeded", "Failed"))
+
+    def patch(self, body):
+        headers = {**self._headers, "Content-Type": claim.CONTENT_TYPE}
+        return self._http.request("PATCH", self._admin.server + self.path, body=body, headers=headers).status
+
+    def metadata(self):
+        metadata = self._admin.call("GET", self.path)["metadata"]
+        return metadata["labels"], metadata["annotations"]
+
+    def log(self):
+        return self._admin.call("GET", f"{self.path}/log?container=base").splitlines()
+
+
+def condition_of(pod, kind):
+    return next((c for c in pod["status"].get("conditions", ()) if c["type"] == kind), {})
+
+
+def cold_pod(namespace, node, code, sidecars=()):
+    worker = {"name": "base", "image": "airflow", "args": [*WORKER_COMMAND, code]}
+    spec = {"nodeName": node, "restartPolicy": "Never", "containers": [*sidecars, worker]}
+    return {"metadata": {"name": "cold", "namespace": namespace}, "spec": spec}
+
+
+def test_warm_pod_is_claimed_released_and_retired(cluster, namespace, node):
+    cold = cold_pod(namespace, node, "the workload")
+    cold["metadata"].update(labels={"tier": "airflow"}, annotations={keys.SAFE_TO_EVICT: "false"})
+    config = pod_config(cold, "cold", cold["spec"]["containers"][0]["args"])
+    idle = idle_pod(config, "7", Options(warm_pod_max_tasks=9))
+    pod = Pod(cluster.admin, json.loads(idle.body))
+    pod.until_ready()
+    cluster.admin.call("PATCH", pod.path, {"metadata": {"annotations": {"cni": "kept"}}})
+    while_idle = pod.metadata()
+
+    def claim_for(launch, owner="7", previous_launch=None, **task):
+        labels = {"tier": "airflow", "airflow-worker": "7", **task}
+        annotations = {keys.SAFE_TO_EVICT: "false", "airflow-fastpod/launch": launch, **task}
+        code = f"print('{launch}', os.environ['HOSTNAME'])"
+        patch = claim.claim_patch(
+            pod.uid, owner, idle.secret, labels, annotations, code, previous_launch=previous_launch
+        )
+        if (status := pod.patch(patch)) == 200:
+            wait_for(lambda: f"{launch} {idle.name}" in pod.log())
+            found_labels, found_annotations = pod.metadata()
+            assert found_annotations.pop(keys.CLAIM_ANNOTATION)
+            assert found_labels == {**labels, keys.CONFIG_LABEL: config.key}
+            assert found_annotations == {**annotations, "cni": "kept"}
+        return status
+
+    assert claim_for("not-ours", owner="8") == 422
+    assert claim_for("first", task_id="a", map_index="0") == 200
+    assert claim_for("too-late") == 422
+    assert claim_for("second", previous_launch="first", task_id="b") == 200
+    assert pod.patch(claim.release_patch(pod.uid, "7", "first")) == 422
+    assert pod.patch(claim.release_patch(pod.uid, "7", "second")) == 200
+    assert pod.metadata() == while_idle
+    assert claim_for("third") == 200
+    assert pod.patch(claim.release_patch(pod.uid, "7", "third")) == 200
+    assert pod.patch(claim.retire_patch(pod.uid, "7")) == 200
+    assert claim_for("retired") == 422
+    assert pod.until_ended()["status"]["phase"] == "Succeeded"
+    assert [line.split()[0] for line in pod.log()] == ["first", "second", "third"]
+
+
+def test_only_airflows_worker_is_run(cluster, namespace, node, tmp_path):
+    body = cold_pod(namespace, node, "")
+    body["spec"]["containers"][0]["args"] = ["python", "-c", f"open('{tmp_path}/ran', 'w')"]
+    (status,) = Pod(cluster.admin, body).until_ended()["status"]["containerStatuses"]
+    assert status["state"]["terminated"]["reason"] == "StartError"
+    assert not (tmp_path / "ran").exists()

@@ -1,0 +1,232 @@
+"""The agent as a process, given the source and the claims that a pod would get. The worker command is a stub."""
+
+import ast
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from cryptography.fernet import Fernet
+
+from airflow_fastpod.options import Options
+from airflow_fastpod.warm import program
+from airflow_fastpod.warm.agent import EXIT_NOT_BEGUN, EXIT_NOT_REUSABLE, RETIRE
+from airflow_fastpod.warm.claim import claim_patch
+from tests.support.rig import wait_for
+from tests.support.stub_worker import write_stub_worker
+
+UNTIL_GATE = "print('begun', flush=True)\nwhile not os.path.exists('gate'): time.sleep(0.01)\n"
+ON_SIGTERM = "signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))\n"
+either_mode = pytest.mark.parametrize("max_tasks", [1, 5])
+
+
+class Pod:
+    def __init__(self, folder, max_tasks, release_seconds=30, **options):
+        self.folder, self.secret = folder, Fernet.generate_key().decode()
+        write_stub_worker(folder)
+        self.write("")
+        name = f"test-{os.urandom(6).hex()}"
+        args = program.agent_args(name, self.secret, Options(warm_pod_max_tasks=max_tasks, **options))
+        source = args[2].replace("RELEASE_SECONDS = 30", f"RELEASE_SECONDS = {release_seconds}")
+        with (folder / "log").open("w") as log:
+            command = [sys.executable, "-c", source, "claim", *args[4:]]
+            self.process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, start_new_session=True)
+        subprocess.run([sys.executable, *program.probe_command(name)[1:]], check=True)
+
+    def write(self, claim):
+        (self.folder / "new").write_text(claim)
+        (self.folder / "new").replace(self.folder / "claim")
+        return claim
+
+    def claim(self, code, secret=None):
+        patch = json.loads(claim_patch("uid", "1", secret or self.secret, {}, {}, code))
+        return self.write(next(op["value"] for op in patch if op["op"] == "add" and op["path"].endswith("~1claim")))
+
+    def lines(self, at_least=0):
+        wait_for(lambda: (self.folder / "log").read_text().count("\n") >= at_least)
+        return (self.folder / "log").read_text().splitlines()
+
+    def until_idle(self):
+        wait_for(lambda: not psutil.Process(self.process.pid).children())
+
+    def open_gate(self):
+        (self.folder / "gate").touch()
+
+    def exit_code(self):
+        return self.process.wait(60)
+
+
+@pytest.fixture
+def new_pod(tmp_path):
+    pods = []
+    yield lambda *arguments, **options: pods.append(Pod(tmp_path, *arguments, **options)) or pods[-1]
+    for pod in pods:
+        pod.open_gate()
+        pod.process.kill()
+        pod.process.wait()
+
+
+def test_source_is_small_and_safe_from_variable_expansion():
+    source = program.agent_source()
+    ast.parse(source, feature_version=(3, 10))
+    assert "$" not in source + "".join(program.probe_command("name"))
+    assert "airflow_fastpod" not in source
+    assert len(source) < 7500
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "print(__name__, sys.argv, sys.path[0], [signal.getsignal(n) for n in range(1, 16)])",
+        "import atexit; atexit.register(print, 'at exit'); print(signal.pthread_sigmask(0, [])); sys.exit(3)",
+        "os.kill(os.getpid(), signal.SIGTERM); time.sleep(60)",
+    ],
+)
+def test_pod_for_one_task_behaves_as_the_cold_command(new_pod, code):
+    pod = new_pod(1)
+    pod.claim(code)
+    command = [sys.executable, "-m", "airflow.sdk.execution_time.execute_workload", "--json-string", code]
+    cold = subprocess.run(command, cwd=pod.folder, capture_output=True, text=True)
+    assert (pod.exit_code(), pod.lines()) == (cold.returncode, cold.stdout.splitlines())
+
+
+def test_task_sees_nothing_of_an_earlier_one(new_pod):
+    pod = new_pod(2)
+    first = pod.claim("import airflow; airflow.left = os.environ['LEFT'] = 'token-of-the-first'; print('done')")
+    pod.lines(1)
+    pod.until_idle()
+    memory = readable_memory(pod.process.pid)
+    assert pod.secret.encode() in memory
+    assert b"token-of-the-first" not in memory
+    assert first[-40:].encode() not in memory
+    pod.claim("import airflow; print(hasattr(airflow, 'left'), os.environ.get('LEFT'))")
+    assert (pod.exit_code(), pod.lines()) == (0, ["done", "False None"])
+
+
+def readable_memory(pid):
+    parts = []
+    with Path(f"/proc/{pid}/mem").open("rb", buffering=0) as memory:
+        for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+            if line.split()[1].startswith("rw"):
+                start, end = (int(address, 16) for address in line.split()[0].split("-"))
+                parts.append(os.pread(memory.fileno(), end - start, start))
+    return b"".join(parts)
+
+
+def test_next_claim_waits_for_the_last_task_and_none_runs_twice(new_pod):
+    pod = new_pod(5, release_seconds=0.3)
+    first = pod.claim(UNTIL_GATE + "print('ended')")
+    pod.lines(1)
+    pod.claim("print('second')")
+    pod.open_gate()
+    pod.lines(3)
+    pod.write(first)
+    pod.exit_code()
+    assert pod.lines() == ["begun", "ended", "second"]
+
+
+def test_pod_that_nobody_releases_ends_as_a_cold_pod_does(new_pod):
+    pod = new_pod(5, release_seconds=0.1)
+    pod.claim("pass")
+    assert pod.exit_code() == 0
+
+
+@either_mode
+def test_idle_pod_ends_with_its_lifetime(new_pod, max_tasks):
+    assert new_pod(max_tasks, warm_pod_lifetime=1).exit_code() == EXIT_NOT_BEGUN
+
+
+@either_mode
+def test_idle_pod_ends_on_sigterm(new_pod, max_tasks):
+    pod = new_pod(max_tasks)
+    pod.process.terminate()
+    assert pod.exit_code() == EXIT_NOT_BEGUN
+
+
+@either_mode
+def test_claim_that_was_sealed_for_another_pod_is_not_run(new_pod, max_tasks):
+    pod = new_pod(max_tasks)
+    pod.claim("print('ran')", Fernet.generate_key())
+    assert (pod.exit_code(), pod.lines()) == (
+        EXIT_NOT_BEGUN,
+        ["airflow-fastpod: The claim was not sealed for this pod."],
+    )
+
+
+@either_mode
+def test_sigterm_reaches_the_running_task(new_pod, max_tasks):
+    pod = new_pod(max_tasks)
+    pod.claim(ON_SIGTERM + UNTIL_GATE)
+    pod.lines(1)
+    pod.process.terminate()
+    assert pod.exit_code() == 7
+
+
+def test_sigterm_lets_a_released_task_finish_and_begins_no_other(new_pod):
+    pod = new_pod(5)
+    pod.claim(ON_SIGTERM + UNTIL_GATE + "time.sleep(0.2); print('log uploaded')")
+    pod.lines(1)
+    pod.claim("print('second')")
+    pod.process.terminate()
+    pod.open_gate()
+    assert (pod.exit_code(), pod.lines()) == (EXIT_NOT_BEGUN, ["begun", "log uploaded"])
+
+
+def test_retired_pod_ends_after_its_task(new_pod):
+    pod = new_pod(5)
+    pod.claim(UNTIL_GATE + "print('log uploaded')")
+    pod.lines(1)
+    pod.write(RETIRE)
+    pod.open_gate()
+    assert (pod.exit_code(), pod.lines()) == (0, ["begun", "log uploaded"])
+
+
+@pytest.mark.parametrize(
+    ("code", "exit_code"),
+    [
+        ("os.kill(os.getpid(), signal.SIGKILL)", 128 + signal.SIGKILL),
+        ("raise OSError", 1),
+        (
+            "subprocess.Popen('until [ -e gate ]; do sleep 0.1; done', shell=True, start_new_session=True)",
+            EXIT_NOT_REUSABLE,
+        ),
+        (
+            "from airflow.sdk.execution_time.supervisor import *\nt = ActivitySubprocess(); t.code = -9; t.wait()",
+            EXIT_NOT_REUSABLE,
+        ),
+    ],
+    ids=["supervisor killed", "supervisor crashed", "process left behind", "task killed"],
+)
+def test_pod_is_not_reused_after(new_pod, code, exit_code):
+    pod = new_pod(5)
+    pod.claim(code)
+    assert pod.exit_code() == exit_code
+
+
+def test_failure_of_the_last_task_is_not_laid_to_the_next_claim(new_pod):
+    pod = new_pod(5)
+    pod.claim(UNTIL_GATE + "sys.exit(1)")
+    pod.lines(1)
+    pod.claim("print('second')")
+    pod.open_gate()
+    assert (pod.exit_code(), pod.lines()) == (EXIT_NOT_BEGUN, ["begun"])
+
+
+def test_further_modules_are_imported_and_a_missing_one_is_named(new_pod):
+    pod = new_pod(1, warm_pod_imports=("no_such_package", "wave"))
+    pod.claim("print('wave' in sys.modules)")
+    complaint, imported = pod.lines(2)
+    assert "warm_pod_imports names no_such_package" in complaint
+    assert imported == "True"
+
+
+def test_numpy_gives_each_task_its_own_random_numbers(new_pod):
+    pod = new_pod(2, warm_pod_imports=("numpy.random",))
+    for count in (1, 2):
+        pod.claim("import numpy; print(numpy.random.random())")
+        lines = pod.lines(count)
+    assert len(set(map(float, lines))) == 2
