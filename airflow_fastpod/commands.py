@@ -12,9 +12,10 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from airflow_fastpod.errors import FastPodError
+from airflow_fastpod.extras import sandbox_install_command
 
 SCENARIOS = ("build", "burst", "distance", "backlog", "quota", "scheduler", "scale", "tuning")
-_SANDBOX_MODULES = {"asyncpg", "filelock", "matplotlib", "psutil", "psycopg2", "rattler"}
+_SANDBOX_MODULES = {"asyncpg", "filelock", "matplotlib", "prometheus_client", "psutil", "psycopg2", "rattler"}
 
 
 class Command(NamedTuple):
@@ -29,7 +30,7 @@ class Command(NamedTuple):
         except ModuleNotFoundError as error:
             if error.name not in _SANDBOX_MODULES:
                 raise
-            status = _fail(f'{error.name} is missing. Install the sandbox extra: pip install ".[sandbox]"')
+            status = _fail(f"{error.name} is missing. Install the sandbox extra: {sandbox_install_command()}")
         except FastPodError as error:
             status = _fail(str(error))
         except KeyboardInterrupt:
@@ -75,8 +76,21 @@ COMMANDS = (
         "Run DAGs through the executor on an embedded cluster",
         {
             "--dags": _value("FOLDER", "run these DAGs instead of the examples"),
-            "--keep": _flag("leave the Airflow UI up until Ctrl-C"),
-            "--timeout": _value("SECONDS", "give up on the runs after this long (900)", type=_at_least(1), default=900),
+            "--dag": _value("DAG_ID", "run only this DAG; may be repeated", action="append"),
+            "--node": _value(
+                "KIND",
+                "stand-in (the default) runs tasks as local processes; kubelet runs them in containers, and needs root",
+                type=str.lower,
+                choices=("stand-in", "kubelet"),
+                default="stand-in",
+            ),
+            "--set": _value("SECTION.OPTION=VALUE", "set an Airflow option; may be repeated", action="append"),
+            "--template": _value("FILE", "use this pod template"),
+            "--local-settings": _value("FILE", "use this file as airflow_local_settings.py"),
+            "--keep": _flag("leave the sandbox up until Ctrl-C, and print how to reach it"),
+            "--timeout": _value(
+                "SECONDS", "how long the runs may take, and each program to start (900)", type=_at_least(1), default=900
+            ),
         },
     ),
     Command(

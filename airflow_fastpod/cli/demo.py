@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import shlex
+import sys
 import time
 from collections import Counter
 from pathlib import Path
@@ -12,63 +14,104 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 
 from airflow_fastpod.cli import output
-from airflow_fastpod.errors import FastPodError
+from airflow_fastpod.cli.rehearsal import Rehearsal, write_shell_file
+from airflow_fastpod.errors import FastPodError, suggest
 from airflow_fastpod.provider_info import EXECUTOR_PATH
+from airflow_fastpod.sandbox.binaries import locate
 from airflow_fastpod.sandbox.cluster import Cluster
 from airflow_fastpod.sandbox.installation import Installation, TaskResult, example_dags
+from airflow_fastpod.sandbox.kubelet.machine import check_machine
 from airflow_fastpod.sandbox.postgres import Postgres, query
-from airflow_fastpod.sandbox.processes import Program, Workspace, interrupt_on_termination
+from airflow_fastpod.sandbox.processes import START_SECONDS, Program, Workspace, interrupt_on_termination
 
-_NAMESPACE = "airflow"
 _GOOD_STATES = ("success", "skipped", "removed")
 _FINAL_STATES = (*_GOOD_STATES, "failed", "upstream_failed")
 _CLEAN_UP_SECONDS = 30
 
 
 def run(arguments: argparse.Namespace) -> int:
+    console = output.console()
+
+    def warn(message: str) -> None:
+        console.print(output.text(message, "yellow"), soft_wrap=True)
+
     folder = Path(arguments.dags).absolute() if arguments.dags else example_dags()
     if not folder.is_dir():
         raise FastPodError(f"--dags: {folder} is not a folder.")
-    console = output.console()
+    if arguments.node == "kubelet":
+        check_machine()
     interrupt_on_termination()
-    with Workspace() as workspace:
+    rehearsal = Rehearsal.read(arguments, warn)
+    with Workspace(start_seconds=max(START_SECONDS, arguments.timeout)) as workspace:
         with console.status("Starting Kubernetes and PostgreSQL") as status:
             cluster = Cluster(workspace)
-            airflow = _install(workspace, cluster, folder, examples=not arguments.dags)
+            airflow = _install(workspace, cluster, folder, rehearsal, examples=not arguments.dags)
+            rehearsal.install(airflow, warn)
             status.update("Setting up Airflow's database, and reading the DAGs")
-            dag_ids = airflow.load_dags()
-            _check_dags(airflow, dag_ids, folder)
-            status.update("Starting Airflow")
-            components = [cluster.start_scheduler(), cluster.start_controllers(), airflow.start_node()]
+            dag_ids = _choose_dags(airflow, folder, arguments.dag)
+            status.update("Starting the node and Airflow")
+            node = (
+                airflow.start_kubelet(images=rehearsal.worker_images)
+                if arguments.node == "kubelet"
+                else airflow.start_node()
+            )
+            cluster.admin.label_nodes(rehearsal.node_labels)
+            components = [node, cluster.start_scheduler(), cluster.start_controllers()]
             components += [airflow.start_api_server(), airflow.start_scheduler(), airflow.start_triggerer()]
             if arguments.dags or arguments.keep:  # it runs callbacks and picks up edits, which costs CPU
                 components.append(airflow.start("dag-processor"))
             airflow.trigger(dag_ids)
-        console.print(f"Running {', '.join(dag_ids)} through {EXECUTOR_PATH}")
+        executor = rehearsal.settings.get("core.executor", EXECUTOR_PATH)
+        console.print(output.text(f"Running {', '.join(dag_ids)} through {executor}"))
         if arguments.keep:
-            console.print(f"Airflow UI: {airflow.url}  user: admin  password: {airflow.password}")
+            _print_access(console, airflow, cluster, rehearsal.namespaces[0])
         _follow(console, airflow, components, arguments.timeout)
-        succeeded = _report(console, airflow, cluster)
+        succeeded = _report(console, airflow, cluster, rehearsal.namespaces)
         if arguments.keep:
             _keep_running(console, airflow, components)
     return 0 if succeeded else 1
 
 
-def _install(workspace: Workspace, cluster: Cluster, folder: Path, *, examples: bool) -> Installation:
-    cluster.admin.add_namespace(_NAMESPACE)
+def _install(
+    workspace: Workspace, cluster: Cluster, folder: Path, rehearsal: Rehearsal, *, examples: bool
+) -> Installation:
+    for name in rehearsal.namespaces:
+        cluster.admin.add_namespace(name)
+    if rehearsal.multi_namespace_mode:  # the chart then gives a ClusterRole
+        cluster.admin.grant(None)
+    namespace = rehearsal.namespaces[0]
     # The alias also takes tasks that say executor="KubernetesExecutor".
     settings: dict[str, object] = {"core.dags_folder": folder, "core.executor": f"KubernetesExecutor:{EXECUTOR_PATH}"}
     if examples:
-        cluster.admin.add_quota(_NAMESPACE, {"requests.ephemeral-storage": "1Gi"})  # for quota_wait.py
+        cluster.admin.add_quota(namespace, {"requests.ephemeral-storage": "1Gi"})  # for quota_wait.py
         settings["fastpod.numa_profile"] = "nri"  # for numa_pinned.py; it needs no scheduler of its own
-    return Installation(workspace, cluster, Postgres(workspace).url(), _NAMESPACE, settings)
+    return Installation(workspace, cluster, Postgres(workspace).url(), namespace, {**settings, **rehearsal.settings})
 
 
-def _check_dags(airflow: Installation, dag_ids: list[str], folder: Path) -> None:
-    if errors := query(airflow.database_url, "SELECT filename, stacktrace FROM import_error ORDER BY 1"):
-        raise FastPodError("\n".join(f"{name} cannot be imported:\n{trace.strip()}" for name, trace in errors))
-    if not dag_ids:
-        raise FastPodError(f"There is no DAG in {folder}.")
+def _choose_dags(airflow: Installation, folder: Path, wanted: list[str] | None) -> list[str]:
+    """Load the DAGs, and return the ids of those to run. A broken file matters only if a wanted DAG may be in it."""
+    dag_ids = airflow.load_dags()
+    missing = [dag_id for dag_id in wanted or () if dag_id not in dag_ids]
+    if wanted and not missing:
+        return list(dict.fromkeys(wanted))
+    errors = query(airflow.database_url, "SELECT filename, stacktrace FROM import_error ORDER BY 1")
+    faults = [f"--dag: there is no DAG {dag_id!r} in {folder}.{suggest(dag_id, dag_ids)}" for dag_id in missing]
+    faults += [f"{name} cannot be imported:\n{trace.strip()}" for name, trace in errors]
+    if faults or not dag_ids:
+        raise FastPodError("\n".join(faults) or f"There is no DAG in {folder}.")
+    return dag_ids
+
+
+def _print_access(console: Console, airflow: Installation, cluster: Cluster, namespace: str) -> None:
+    kubeconfig = cluster.kubeconfig(token=cluster.admin.token, namespace=namespace)
+    shell_file = write_shell_file(airflow, kubeconfig, [locate("kubectl"), Path(sys.executable)])
+    for line in (
+        f"Airflow UI: {airflow.url}  user: admin  password: {airflow.password}",
+        f"Logs of the scheduler, the node and the rest: {cluster.folder}",
+        f"Task logs: {airflow.task_logs}",
+        f"For kubectl, airflow and fastpod in another shell: source {shlex.quote(str(shell_file))}",
+    ):
+        console.print(output.text(line), soft_wrap=True)
 
 
 def _follow(console: Console, airflow: Installation, components: list[Program], timeout: float) -> None:
@@ -99,7 +142,8 @@ def _progress(tasks: list[TaskResult]) -> Group:
     return Group(table)
 
 
-def _report(console: Console, airflow: Installation, cluster: Cluster) -> bool:
+def _report(console: Console, airflow: Installation, cluster: Cluster, namespaces: list[str]) -> bool:
+    """Print each task's result and audit entries. Return whether every run succeeded."""
     tasks = airflow.tasks()
     table = output.table("DAG", "Task", "Result", "Tries", "Seconds")
     for task in tasks:
@@ -115,7 +159,7 @@ def _report(console: Console, airflow: Installation, cluster: Cluster) -> bool:
         if task.state == "failed" and (cause := airflow.last_error(task)):
             console.print(output.text(f"{task.dag_id}.{task.task_id} raised {cause}"))
     deadline = time.monotonic() + (0 if bad else _CLEAN_UP_SECONDS)
-    while (left := cluster.admin.count_pods(_NAMESPACE)) and time.monotonic() < deadline:
+    while (left := sum(map(cluster.admin.count_pods, namespaces))) and time.monotonic() < deadline:
         time.sleep(0.2)
     created = cluster.admin.pod_calls()["POST", 201]
     summary = f"{len(tasks) - len(bad)} of {len(tasks)} tasks ended as expected. {created} pods created, {left} left."

@@ -1,1 +1,1 @@
-"""The embedded cluster that the demo, the benchmark and the tests share. Only its node is a stand-in."""
+"""The embedded cluster that the demo, the benchmark and the tests share. Its node is a stand-in, or a real kubelet."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
+from http import HTTPStatus
 from typing import Any
 
 import urllib3
@@ -71,7 +72,11 @@ class Admin:
 
     def add_namespace(self, name: str, labels: dict[str, str] | None = None) -> None:
         """Create a namespace in which the scheduler has the Helm chart's rights, and no more."""
-        self.call("POST", "/api/v1/namespaces", {"metadata": {"name": name, "labels": labels}})
+        try:
+            self.call("POST", "/api/v1/namespaces", {"metadata": {"name": name, "labels": labels}})
+        except AdminError as error:
+            if error.status != HTTPStatus.CONFLICT:  # the API server makes a few itself, such as "default"
+                raise
         self.grant(name)
 
     def grant(self, namespace: str | None, name: str = "pod-launcher") -> None:
@@ -98,6 +103,10 @@ class Admin:
             "daemonEndpoints": {"kubeletEndpoint": {"Port": log_port}},
         }
         self.call("POST", "/api/v1/nodes", {"metadata": {"name": name, "labels": labels}, "status": status})
+
+    def label_nodes(self, labels: dict[str, str]) -> None:
+        for node in self.call("GET", "/api/v1/nodes")["items"]:
+            self.call("PATCH", f"/api/v1/nodes/{node['metadata']['name']}", {"metadata": {"labels": labels}})
 
     def add_quota(self, namespace: str, hard: dict[str, str]) -> None:
         body = {"metadata": {"name": "quota"}, "spec": {"hard": hard}}

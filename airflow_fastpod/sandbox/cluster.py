@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 import secrets
 import sys
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 import urllib3
-from cryptography.hazmat.primitives import serialization
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from airflow_fastpod.sandbox.admin import SCHEDULER_ACCOUNT, Admin, AdminError
@@ -26,6 +28,7 @@ class Cluster:
         self.port = free_port()
         self.server = f"https://127.0.0.1:{self.port}"
         self.ca_file = self.folder / "certs" / "apiserver.crt"
+        self.kubelet_client_certificate = self.folder / "kubelet-client.crt"
         self.scheduler_token = secrets.token_hex(16)
         self.admin = Admin(self.server, str(self.ca_file), secrets.token_hex(16))
         self._write_secrets()
@@ -43,15 +46,16 @@ class Cluster:
         )
         self.start_api_server()
 
-    def kubeconfig(self, *, port: int | None = None, token: str | None = None) -> Path:
-        """A kubeconfig for the scheduler's account, or the given token. `port` is that of a proxy."""
+    def kubeconfig(self, *, port: int | None = None, token: str | None = None, namespace: str | None = None) -> Path:
+        """Write a kubeconfig for the scheduler's account, or the given token. `port` is that of a proxy."""
         cluster = {"server": f"https://127.0.0.1:{port or self.port}", "certificate-authority": str(self.ca_file)}
+        context = {"cluster": "sandbox", "user": "sandbox", **({"namespace": namespace} if namespace else {})}
         config = {
             "apiVersion": "v1",
             "kind": "Config",
             "clusters": [{"name": "sandbox", "cluster": cluster}],
             "users": [{"name": "sandbox", "user": {"token": token or self.scheduler_token}}],
-            "contexts": [{"name": "sandbox", "context": {"cluster": "sandbox", "user": "sandbox"}}],
+            "contexts": [{"name": "sandbox", "context": context}],
             "current-context": "sandbox",
         }
         path = self.folder / f"kubeconfig-{secrets.token_hex(4)}"
@@ -73,7 +77,10 @@ class Cluster:
             "--service-account-key-file=accounts.key",
             "--service-account-signing-key-file=accounts.key",
             "--cert-dir=certs",
-            "--kubelet-preferred-address-types=InternalIP",
+            # Both are loopback: the real node's name, and the stand-in's address.
+            "--kubelet-preferred-address-types=Hostname,InternalIP",
+            f"--kubelet-client-certificate={self.kubelet_client_certificate}",
+            "--kubelet-client-key=kubelet-client.key",
             # The first would refuse templates that name an account, the second would taint our bare nodes.
             "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
         )
@@ -110,13 +117,35 @@ class Cluster:
             f"{self.admin.token},admin,1,system:masters\n"
             f"{self.scheduler_token},{SCHEDULER_ACCOUNT},2,system:serviceaccounts\n"
         )
-        key = ec.generate_private_key(ec.SECP256R1()).private_bytes(
-            serialization.Encoding.PEM, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()
-        )
-        (self.folder / "accounts.key").write_bytes(key)
+        _write_key(self.folder / "accounts.key")
+        _write_client_certificate(self.kubelet_client_certificate, _write_key(self.folder / "kubelet-client.key"))
 
     def _is_ready(self) -> bool:
         try:
             return self.ca_file.exists() and bool(self.admin.call("GET", "/readyz"))
         except (AdminError, urllib3.exceptions.HTTPError):
             return False
+
+
+def _write_key(path: Path) -> ec.EllipticCurvePrivateKey:
+    key = ec.generate_private_key(ec.SECP256R1())
+    path.write_bytes(
+        key.private_bytes(
+            serialization.Encoding.PEM, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()
+        )
+    )
+    return key
+
+
+def _write_client_certificate(path: Path, key: ec.EllipticCurvePrivateKey) -> None:
+    """Write the self-signed certificate by which a real kubelet knows the API server."""
+    name, now = x509.Name.from_rfc4514_string("CN=kube-apiserver"), datetime.now(timezone.utc)
+    builder = x509.CertificateBuilder(
+        issuer_name=name,
+        subject_name=name,
+        public_key=key.public_key(),
+        serial_number=x509.random_serial_number(),
+        not_valid_before=now - timedelta(days=1),
+        not_valid_after=now + timedelta(days=365),
+    )
+    path.write_bytes(builder.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM))

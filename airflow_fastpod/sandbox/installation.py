@@ -7,19 +7,23 @@ import json
 import os
 import secrets
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import urllib3
 from cryptography.fernet import Fernet
 
 from airflow_fastpod.provider_info import EXECUTOR_PATH
 from airflow_fastpod.sandbox.cluster import Cluster
+from airflow_fastpod.sandbox.kubelet import node as kubelet
+from airflow_fastpod.sandbox.kubelet.plan import NODE_ADDRESS
 from airflow_fastpod.sandbox.postgres import query
 from airflow_fastpod.sandbox.processes import Program, Workspace, clean_environment, free_port
 
-_WORKER_TEMPLATE = {"spec": {"restartPolicy": "Never", "containers": [{"name": "base", "image": "apache/airflow"}]}}
+WORKER_IMAGE = "apache/airflow"
+_WORKER = {"name": "base", "image": WORKER_IMAGE, "imagePullPolicy": "IfNotPresent"}
+_WORKER_TEMPLATE = {"spec": {"restartPolicy": "Never", "containers": [_WORKER]}}
 # Airflow takes seconds to import, so one interpreter runs all the commands of a batch.
 _RUN_COMMANDS = """
 import json, sys
@@ -32,8 +36,18 @@ for command in json.loads(sys.argv[1]):
 
 
 def as_environment(settings: Mapping[str, object]) -> dict[str, str]:
-    """From `{"core.parallelism": 8}` to the variables that set it."""
-    return {f"AIRFLOW__{name.replace('.', '__').upper()}": str(value) for name, value in settings.items()}
+    """Return the environment variables for settings such as `{"core.parallelism": 8}`."""
+    return {_variable(name): str(value) for name, value in settings.items()}
+
+
+def _variable(setting: str) -> str:
+    section, _, option = setting.rpartition(".")
+    return f"AIRFLOW__{section.replace('.', '_')}__{option}".upper()
+
+
+def _default_pod_capacity() -> int:
+    """Return how many pods a node takes. A task needs seconds of CPU to start, so only a few fit at once."""
+    return max(4, 2 * len(os.sched_getaffinity(0)))
 
 
 def example_dags() -> Path:
@@ -62,12 +76,16 @@ class Installation:
         self._workspace = workspace
         self._cluster = cluster
         self.database_url = database_url
-        self.home = workspace.new_folder()
+        # A container's user may be any member of the root group. The private parent keeps the machine's users out.
+        self.home = workspace.new_folder() / "airflow"
+        for folder in (self.home, self.home / "dags", self.home / "logs"):
+            folder.mkdir()
+            folder.chmod(0o775)
         self.password = secrets.token_urlsafe(12)
         self._port = free_port()
         self.url = f"http://127.0.0.1:{self._port}"
-        (self.home / "dags").mkdir()
-        (self.home / "worker.json").write_text(json.dumps(_WORKER_TEMPLATE))
+        self.template_file = self.home / "worker.json"
+        self.template_file.write_text(json.dumps(_WORKER_TEMPLATE))
         (self.home / "passwords.json").write_text(json.dumps({"admin": self.password}))
         defaults = {
             "core.executor": EXECUTOR_PATH,
@@ -87,13 +105,18 @@ class Installation:
             "kubernetes_executor.in_cluster": False,
             "kubernetes_executor.config_file": cluster.kubeconfig(),
             "kubernetes_executor.namespace": namespace,
-            "kubernetes_executor.pod_template_file": self.home / "worker.json",
+            "kubernetes_executor.pod_template_file": self.template_file,
         }
+        self.settings = {**defaults, **(settings or {})}
         self.environment = {
             **clean_environment(),
             "AIRFLOW_HOME": str(self.home),
-            **as_environment({**defaults, **(settings or {})}),
+            **as_environment(self.settings),
         }
+
+    @property
+    def task_logs(self) -> Path:
+        return Path(str(self.settings.get("logging.base_log_folder", self.home / "logs")))
 
     def run_commands(self, *commands: Sequence[str], settings: Mapping[str, object] | None = None) -> None:
         command = [sys.executable, "-c", _RUN_COMMANDS, json.dumps(commands)]
@@ -113,7 +136,7 @@ class Installation:
         name = f"airflow-{arguments[0]}-{secrets.token_hex(2)}"
         return self._workspace.run(name, [sys.executable, "-m", "airflow", *arguments], env=self._with(settings))
 
-    # Both leave out the log server, which listens on every address.
+    # The scheduler and the triggerer are started without their log server, which listens on every address.
 
     def start_scheduler(self, settings: Mapping[str, object] | None = None) -> Program:
         return self.start("scheduler", "--skip-serve-logs", settings=settings)
@@ -127,13 +150,32 @@ class Installation:
         return server
 
     def start_node(self, name: str = "sandbox", pods: int | None = None) -> Program:
-        """A node that runs real tasks. Each takes seconds of CPU to start, so only a few fit at once."""
-        port, room = free_port(), pods or max(4, 2 * len(os.sched_getaffinity(0)))
+        """Start the stand-in node, which runs tasks as local processes."""
+        port, room = free_port(), pods or _default_pod_capacity()
         capacity = {"pods": str(room), "cpu": "1000", "memory": "10Ti", "ephemeral-storage": "10Ti"}
         self._cluster.admin.add_node(
             name, capacity, {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux"}, port
         )
         return self._cluster.start_node(f"--name={name}", f"--log-port={port}", environment=self.environment)
+
+    def start_kubelet(
+        self, pods: int | None = None, config: Mapping[str, Any] | None = None, images: Iterable[str] = ()
+    ) -> Program:
+        """Start a real node, which runs tasks in containers. They have the home and DAG folders at the same paths.
+
+        `config` is laid over the KubeletConfiguration, and `images` are further names for the worker image.
+        """
+        api_url = {"core.execution_api_server_url": f"http://{NODE_ADDRESS}:{self._port}/execution/"}
+        dags_folder = self.settings.get("core.dags_folder", self.home / "dags")
+        worker = kubelet.Worker(
+            image_names={WORKER_IMAGE, *images},
+            environment={name: value for name, value in self._with(api_url).items() if name.startswith("AIRFLOW")},
+            read_only_paths=[Path(str(dags_folder))],
+            writable_paths=[self.home],
+            ports=[self._port],
+        )
+        config = {"maxPods": pods or _default_pod_capacity(), **(config or {})}
+        return kubelet.start(self._workspace, self._cluster, worker, config)
 
     def tasks(self) -> list[TaskResult]:
         """Return the latest try of every task instance."""
@@ -149,14 +191,14 @@ class Installation:
         return [TaskResult(*row) for row in rows]
 
     def runs(self) -> dict[str, str]:
-        """The state of each DAG's latest run."""
+        """Return the state of each DAG's latest run."""
         return dict(query(self.database_url, "SELECT dag_id, state FROM dag_run ORDER BY id"))
 
     def last_error(self, task: TaskResult) -> str | None:
-        """The exception that ended the task, from its log."""
+        """Return the exception that ended the task, from its log."""
         index = f"map_index={task.map_index}/" if task.map_index >= 0 else ""
         pattern = f"dag_id={task.dag_id}/*/task_id={task.task_id}/{index}attempt={task.tries}.log"
-        for log in (self.home / "logs").glob(pattern):
+        for log in self.task_logs.glob(pattern):
             for line in reversed(log.read_text(errors="replace").splitlines()):
                 with contextlib.suppress(ValueError, LookupError, TypeError):
                     error = json.loads(line)["error_detail"][0]

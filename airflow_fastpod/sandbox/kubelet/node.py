@@ -1,0 +1,95 @@
+"""Starts a real node, and joins it to the embedded cluster."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import sys
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from airflow_fastpod.errors import FastPodError
+from airflow_fastpod.sandbox.admin import Admin
+from airflow_fastpod.sandbox.binaries import container_runtime, locate
+from airflow_fastpod.sandbox.cluster import Cluster
+from airflow_fastpod.sandbox.kubelet import cgroups, configuration, images
+from airflow_fastpod.sandbox.kubelet.machine import check_machine
+from airflow_fastpod.sandbox.kubelet.plan import NODE_ADDRESS, NODE_NAME, Plan
+from airflow_fastpod.sandbox.processes import Program, Workspace, free_port
+
+_SELECT_NODE = f"/api/v1/nodes?fieldSelector=metadata.name={NODE_NAME}"
+
+
+@dataclass(frozen=True)
+class Worker:
+    """What the node's containers are given, beside this machine's /usr and this Python environment."""
+
+    image_names: Collection[str]
+    environment: Mapping[str, str]
+    read_only_paths: Collection[Path]
+    writable_paths: Collection[Path]
+    ports: Collection[int]  # on the machine's loopback; containers reach them at NODE_ADDRESS
+
+
+def start(workspace: Workspace, cluster: Cluster, worker: Worker, config: Mapping[str, Any]) -> Program:
+    """Start the node and wait until it is Ready. `config` is laid over the KubeletConfiguration."""
+    check_machine()
+    runtime, kubelet, folder, port = container_runtime(), locate("kubelet"), workspace.new_folder(), free_port()
+    mounted = {*images.worker_paths(), *worker.read_only_paths}
+    containerd_config = configuration.write_containerd(folder, runtime, mounted, worker.writable_paths)
+    kubelet_config = configuration.write_kubelet(folder, port, cluster.kubelet_client_certificate, config)
+    archives = [
+        images.write_pause_image(folder / "pause.tar", runtime / "bin/busybox"),
+        images.write_worker_image(folder / "worker.tar", worker.image_names, worker.environment),
+    ]
+    plan = Plan(
+        cgroups=_create_cgroups(workspace),
+        read_only_paths=[str(path) for path in {*mounted, folder, cluster.folder, runtime, kubelet.parent}],
+        writable_paths=[str(path) for path in worker.writable_paths],
+        outbound_ports=[cluster.port, *worker.ports],
+        kubelet_port=port,
+        image_archives=[str(archive) for archive in archives],
+        containerd_command=["containerd", f"--config={containerd_config}"],
+        kubelet_command=[
+            str(kubelet),
+            f"--config={kubelet_config}",
+            f"--kubeconfig={cluster.admin_kubeconfig}",
+            f"--node-ip={NODE_ADDRESS}",
+        ],
+    )
+    (folder / "plan.json").write_bytes(msgspec.json.encode(plan))
+    cluster.admin.call("DELETE", _SELECT_NODE)  # an earlier node would still look Ready
+    command = [sys.executable, "-m", "airflow_fastpod.sandbox.kubelet", folder / "plan.json"]
+    node = workspace.run("kubelet", command, env=_environment(runtime))
+    node.wait_until(lambda: _is_ready(cluster.admin), "become ready")
+    return node
+
+
+def _create_cgroups(workspace: Workspace) -> list[str]:
+    name = f"fastpod-{secrets.token_hex(4)}"
+    folders = [hierarchy.folder / name for hierarchy in cgroups.own_hierarchies()]
+    for folder in folders:
+        workspace.remove_at_exit(folder)
+        try:
+            cgroups.create(folder)
+        except OSError as error:
+            raise FastPodError(f"Cannot create the node's cgroup {folder}: {error.strerror}.") from None
+    return [str(folder) for folder in folders]
+
+
+def _environment(runtime: Path) -> dict[str, str]:
+    folders = [*(runtime / name for name in ("usr/bin", "usr/sbin", "bin")), "/usr/sbin", "/usr/bin", "/sbin", "/bin"]
+    python = {name: value for name, value in os.environ.items() if name.startswith("PYTHON")}
+    return {**python, "PATH": os.pathsep.join(map(str, folders)), "HOME": "/run", "TMPDIR": "/run/tmp"}
+
+
+def _is_ready(admin: Admin) -> bool:
+    return any(
+        (condition["type"], condition["status"]) == ("Ready", "True")
+        for node in admin.call("GET", _SELECT_NODE)["items"]
+        for condition in node["status"].get("conditions", ())
+    )
