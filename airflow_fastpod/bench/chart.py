@@ -8,7 +8,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from airflow_fastpod.bench.plan import FASTPOD, IMMUTABLE, LIMIT, SHIPPED, TUNED, WATCHED_LIMIT
+from airflow_fastpod.bench.plan import CELERY, FASTPOD, IMMUTABLE, LIMIT, LOCAL, SHIPPED, TUNED, WARM, WARM_REUSED, WATCHED_LIMIT
 from airflow_fastpod.bench.results import Measurement, Results, number
 
 _PANELS = (
@@ -18,12 +18,19 @@ _PANELS = (
     ("burst", "loop time per task", "Scheduler-loop time per task", "less"),
     ("burst", "CPU per task", "CPU per task", "less"),
     ("build", "plain", "Building one pod", "less"),
+    ("start", "queued to first line, p50", "Queued to a task's first line", "less"),
+    ("start", "fan-out", "Real, empty tasks", "more"),
+    ("start", "CPU per task, all processes", "CPU per real task, all processes", "less"),
 )
 _COLOURS = {
     SHIPPED.name: "#b8bcc2",
     TUNED.name: "#7d838c",
     IMMUTABLE.name: "#9cc3e8",
     FASTPOD.name: "#1565c0",
+    WARM.name: "#0d47a1",
+    WARM_REUSED.name: "#082c66",
+    CELERY.name: "#8fb996",
+    LOCAL.name: "#c3d9c6",
     WATCHED_LIMIT: "#e0d5b8",
     LIMIT: "#c9b684",
 }
@@ -58,7 +65,7 @@ def _panel(axes: Any, title: str, better: str, bars: list[Measurement]) -> None:
     axes.barh(names, [bar.median for bar in bars], xerr=spread, color=colours, height=0.65, error_kw=style)
     widest = max(max(bar.samples) for bar in bars) or 1
     for row, bar in enumerate(bars):
-        weight = "bold" if bar.contender == FASTPOD.name else "normal"
+        weight = "bold" if bar.contender in (FASTPOD.name, WARM.name, WARM_REUSED.name) else "normal"
         axes.text(max(bar.samples) + widest * 0.02, row, number(bar.median), va="center", fontweight=weight)
     axes.set_title(title, loc="left", fontweight="bold", fontsize=11)
     axes.set_xlabel(f"{bars[0].unit} ({better} is better)", color="#555555", parse_math=False)

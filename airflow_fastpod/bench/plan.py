@@ -24,6 +24,10 @@ TUNED = Contender(
 )
 IMMUTABLE = Contender("fastpod, merge off", False, {"fastpod.inplace_merge": False})
 FASTPOD = Contender("fastpod", False, {})
+WARM = Contender("fastpod, warm", False, {})
+WARM_REUSED = Contender("fastpod, reuse", False, {"fastpod.warm_pod_max_tasks": 1000})
+CELERY = Contender("Celery", False, {"core.executor": "CeleryExecutor"})
+LOCAL = Contender("Local", False, {"core.executor": "LocalExecutor"})
 LIMIT = "limit"
 WATCHED_LIMIT = "limit, watched"
 

@@ -42,6 +42,7 @@ class Run:
     postgres: Postgres
     results: Results
     show_step: Callable[[str], None]
+    node: str = "stand-in"  # what runs the real tasks of the start scenario
     migrated: bool = False
 
 

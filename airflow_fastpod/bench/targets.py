@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from airflow_fastpod.bench.plan import FASTPOD, LIMIT, TUNED
+from airflow_fastpod.bench.plan import CELERY, FASTPOD, LIMIT, TUNED, WARM, WARM_REUSED
 from airflow_fastpod.bench.results import Results, number
 
 _OURS, _STOCK = FASTPOD.name, TUNED.name
@@ -45,6 +45,14 @@ _TARGETS = (
     _Target("scale", "loop time per task", "many live", "few live", most=1),
     _Target("scale", "memory per live pod", _OURS, None, most=10),
     _Target("scale", "memory growth after the first fifth", _OURS, None, most=2),
+    _Target("start", "queued to first line, p50", _STOCK, WARM.name, least=8),
+    _Target("start", "queued to first line, p95", _STOCK, WARM.name, least=6),
+    _Target("start", "queued to first line, p50", WARM.name, CELERY.name, most=1),
+    _Target("start", "queued to first line, p95", WARM.name, CELERY.name, most=1),
+    _Target("start", "fan-out", WARM_REUSED.name, _STOCK, least=8),
+    _Target("start", "fan-out", WARM_REUSED.name, CELERY.name, least=1),
+    _Target("start", "CPU per task, all processes", _STOCK, WARM_REUSED.name, least=10),
+    _Target("start", "memory of an idle pod", WARM.name, None, most=150),
 )
 
 

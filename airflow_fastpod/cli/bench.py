@@ -14,7 +14,7 @@ from pathlib import Path
 from rich.console import Console
 
 from airflow_fastpod import bench
-from airflow_fastpod.bench import chart, launching, obstacles, plan, real_scheduler, scale
+from airflow_fastpod.bench import chart, launching, obstacles, plan, real_scheduler, scale, task_start
 from airflow_fastpod.bench.results import FORMAT, Results
 from airflow_fastpod.bench.stage import Run, Stage
 from airflow_fastpod.bench.targets import verdicts
@@ -22,6 +22,7 @@ from airflow_fastpod.cli import output
 from airflow_fastpod.commands import SCENARIOS
 from airflow_fastpod.errors import FastPodError
 from airflow_fastpod.sandbox.binaries import PACKAGES
+from airflow_fastpod.sandbox.kubelet.machine import check_machine
 from airflow_fastpod.sandbox.postgres import Postgres
 from airflow_fastpod.sandbox.processes import Workspace, interrupt_on_termination
 
@@ -34,8 +35,9 @@ _PLAY = {
     "scheduler": real_scheduler.scheduler,
     "scale": scale.scale,
     "tuning": real_scheduler.tuning,
+    "start": task_start.start,
 }
-_ONLY_IN_FULL = ("scale", "tuning")
+_ONLY_IN_FULL = ("scale", "tuning", "start")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -61,6 +63,12 @@ def _measure(arguments: argparse.Namespace, destination: Path) -> Results:
     wanted = arguments.only or [name for name in SCENARIOS if arguments.full or name not in _ONLY_IN_FULL]
     scenarios = [name for name in SCENARIOS if name in wanted]
     results = Results(FORMAT, _about(template, arguments.latency, load), [])
+    if "start" in scenarios:
+        results.about["node"] = arguments.node
+    if arguments.node == "kubelet":
+        if "start" not in scenarios:
+            raise FastPodError("--node applies only to the start scenario. Add --only start, or --full.")
+        check_machine()
     progress = output.console(stderr=True)
     interrupt_on_termination()
     with Workspace() as workspace, progress.status("Starting PostgreSQL") as status:
@@ -72,6 +80,7 @@ def _measure(arguments: argparse.Namespace, destination: Path) -> Results:
             )
 
         shared = Run(workspace.folder, load, template, arguments.latency, Postgres(workspace), results, show_step)
+        shared.node = arguments.node
         for position, name in enumerate(scenarios, 1):
             show_step(f"{name}: starting a cluster")
             with Workspace() as scene:

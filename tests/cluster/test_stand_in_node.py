@@ -10,11 +10,11 @@ from airflow_fastpod.options import Options
 from airflow_fastpod.sandbox.processes import clean_environment, free_port
 from airflow_fastpod.warm import claim, keys
 from airflow_fastpod.warm.pods import idle_pod, pod_config
+from tests.support import kubelet
 from tests.support.rig import path_of, wait_for
 from tests.support.stub_worker import write_stub_worker
 
 WORKER_COMMAND = ["python", "-m", "airflow.sdk.execution_time.execute_workload", "--json-string"]
-LONG_TASK = "print('begun', flush=True); time.sleep(600)"
 
 
 @pytest.fixture(scope="module")
@@ -126,3 +126,46 @@ def test_only_airflows_worker_is_run(cluster, namespace, node, tmp_path):
     (status,) = Pod(cluster.admin, body).until_ended()["status"]["containerStatuses"]
     assert status["state"]["terminated"]["reason"] == "StartError"
     assert not (tmp_path / "ran").exists()
+
+
+def outline(events):
+    """The steps of a pod's life, without times and ids, and without steps that change nothing else."""
+    steps = []
+    for pod in (event["object"] for event in events if "containerStatuses" in event["object"]["status"]):
+        status, ready = pod["status"], condition_of(pod, "Ready")
+        containers = [
+            (entry["name"], entry["ready"], kind, state.get("exitCode"), state.get("reason"))
+            for entry in status["containerStatuses"]
+            for kind, state in entry["state"].items()
+        ]
+        step = (status["phase"], status.get("reason"), containers, ready["status"])
+        # Under a deadline, the kubelet takes the Ready condition away a moment before the containers end.
+        if not (steps and steps[-1][:3] == step[:3]):
+            steps.append(step)
+    return steps
+
+
+@pytest.mark.parametrize(
+    ("recording", "code", "sidecars", "call"),
+    [
+        ("success", "pass", [], None),
+        ("exit-3", "sys.exit(3)", [], None),
+        ("delete-running", "time.sleep(600)", [], ("DELETE", None)),
+        ("deadline-running", "time.sleep(600)", [], ("PATCH", {"spec": {"activeDeadlineSeconds": 1}})),
+        ("sidecar-plain-deadline", "pass", ["a-sidecar"], ("PATCH", {"spec": {"activeDeadlineSeconds": 1}})),
+    ],
+    ids=lambda value: value if value in kubelet.RECORDINGS else "",
+)
+def test_statuses_follow_a_real_kubelets(cluster, namespace, node, tmp_path, recording, code, sidecars, call):
+    gate = f"while not os.path.exists('{tmp_path}/gate'): time.sleep(0.01)\n"
+    pod = Pod(cluster.admin, cold_pod(namespace, node, gate + code, [{"name": n, "image": "proxy"} for n in sidecars]))
+    pod.until_ready()
+    (tmp_path / "gate").touch()
+    if sidecars:
+        pod.until(lambda event: "terminated" in kubelet.state_of(event["object"]["status"]))
+    if call:
+        cluster.admin.call(call[0], pod.path, call[1])
+    pod.until_ended()
+    assert outline(pod.events) == outline(kubelet.events(recording))
+    if recording == "delete-running":
+        pod.until(lambda event: event["type"] == "DELETED")
