@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from airflow_fastpod.errors import FastPodError
 from airflow_fastpod.extras import sandbox_install_command
 
-SCENARIOS = ("build", "burst", "distance", "backlog", "quota", "scheduler", "scale", "tuning")
+SCENARIOS = ("build", "burst", "distance", "backlog", "quota", "scheduler", "scale", "tuning", "start")
 _SANDBOX_MODULES = {"asyncpg", "filelock", "matplotlib", "prometheus_client", "psutil", "psycopg2", "rattler"}
 
 
@@ -99,7 +99,14 @@ COMMANDS = (
         {
             "--template": _value("FILE", "use this pod template instead of the heavy sample"),
             "--latency": _value("MS", "put the API server this far away in every scenario", type=_at_least(0)),
-            "--full": _flag("larger loads, more repeats, and the scale and tuning scenarios"),
+            "--full": _flag("larger loads, more repeats, and the scale, tuning and start scenarios"),
+            "--node": _value(
+                "KIND",
+                "what runs the tasks of the start scenario: stand-in (the default), or kubelet, which needs root",
+                type=str.lower,
+                choices=("stand-in", "kubelet"),
+                default="stand-in",
+            ),
             "--only": _value(
                 "SCENARIO",
                 f"run only these: {', '.join(SCENARIOS)}",

@@ -8,7 +8,18 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from airflow_fastpod.bench.plan import CELERY, FASTPOD, IMMUTABLE, LIMIT, LOCAL, SHIPPED, TUNED, WARM, WARM_REUSED, WATCHED_LIMIT
+from airflow_fastpod.bench.plan import (
+    CELERY,
+    FASTPOD,
+    IMMUTABLE,
+    LIMIT,
+    LOCAL,
+    SHIPPED,
+    TUNED,
+    WARM,
+    WARM_REUSED,
+    WATCHED_LIMIT,
+)
 from airflow_fastpod.bench.results import Measurement, Results, number
 
 _PANELS = (

@@ -91,7 +91,9 @@ def start(stage: Stage) -> None:
 
 
 @contextlib.contextmanager
-def _running(stage: Stage, airflow: Installation, namespace: str, contender: Contender, slots: int) -> Iterator[Program]:
+def _running(
+    stage: Stage, airflow: Installation, namespace: str, contender: Contender, slots: int
+) -> Iterator[Program]:
     """Run the contender's scheduler, and whatever else it needs."""
     settings = {"core.executor": "KubernetesExecutor" if contender.is_stock else EXECUTOR_PATH, **contender.settings}
     if contender in (WARM, WARM_REUSED):
