@@ -1,0 +1,105 @@
+"""Shows in a task's log why its pod waited or failed, and the pod's last output.
+
+Set `[logging] logging_config_class = airflow_fastpod.task_log.LOGGING_CONFIG` for Airflow's API server. The executor
+writes these facts to the audit log, and the handler here adds them whenever a task's log is read. So it does not
+matter where the logs are stored, nor that a task which never started has none.
+
+Airflow imports this module while it is still importing itself, so its models are imported on first use.
+"""
+
+from __future__ import annotations
+
+import logging
+import pkgutil
+from collections.abc import Iterator
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+from airflow.config_templates import airflow_local_settings
+from airflow.configuration import conf
+
+from airflow_fastpod.redaction import explain
+
+if TYPE_CHECKING:
+    from airflow_fastpod.audit_log import AuditEntry
+
+_LAST_SHOWN = "fastpod_last_entry"  # in the metadata that a client passes from one read to the next
+
+
+class PodEventsMixin:
+    """Adds the executor's audit-log entries to what a `FileTaskHandler`, or a subclass of it, reads."""
+
+    def read(self, task_instance: Any, try_number: int | None = None, metadata: Any = None) -> tuple[Any, Any]:
+        last_shown = (metadata or {}).get(_LAST_SHOWN, 0)
+        lines, metadata = super().read(task_instance, try_number, metadata)  # type: ignore[misc]
+        try:
+            entries = _read_entries(task_instance, task_instance.try_number if try_number is None else try_number)
+        except Exception as error:  # the task's own log must stay readable
+            problem = explain(getattr(error, "orig", error))
+            return chain(lines or (), [_line(f"Cannot read the pod's events. {problem}", "warning")]), metadata
+        entries = [entry for entry in entries if entry.id > last_shown]
+        if not entries:
+            return lines, metadata
+        metadata[_LAST_SHOWN] = entries[-1].id
+        started = task_instance.start_date
+        before = [entry for entry in entries if started and entry.time < started]
+        after = [entry for entry in entries if entry not in before]
+        return chain(_as_lines(before), lines or (), _as_lines(after)), metadata
+
+
+def with_pod_events(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy of a logging configuration whose task-log reader also shows the pod's events."""
+    name = conf.get("logging", "task_log_reader")
+    handler = {**config["handlers"][name], "()": _make_handler}
+    handler["handler_class"] = handler.pop("class")
+    return {**config, "handlers": {**config["handlers"], name: handler}}
+
+
+def _make_handler(handler_class: str, **options: Any) -> logging.Handler:
+    from airflow.utils.log.file_task_handler import FileTaskHandler
+
+    base = pkgutil.resolve_name(handler_class)
+    # Other handlers, such as Stackdriver's on Airflow 3.0, return logs in a form of their own.
+    extended = type(base.__name__, (PodEventsMixin, base), {}) if issubclass(base, FileTaskHandler) else base
+    handler: logging.Handler = extended(**options)
+    return handler
+
+
+def _read_entries(task_instance: Any, try_number: int) -> list[AuditEntry]:
+    from airflow import settings
+
+    from airflow_fastpod import audit_log
+
+    engine: Any = settings.engine
+    with engine.connect() as connection:
+        return audit_log.read_entries(connection, task_instance, audit_log.POD_EVENTS, try_number)
+
+
+def _as_lines(entries: list[AuditEntry]) -> Iterator[Any]:
+    from airflow_fastpod.audit_log import POD_FAILED, POD_OUTPUT
+
+    for entry in entries:
+        if entry.event == POD_OUTPUT:
+            yield _line("The last lines of the pod's output:", "info", entry)
+            # The prefix keeps the UI from taking a line for one of its `::group::` markers.
+            yield from (_line(f"| {line}", "info", entry) for line in entry.text.splitlines())
+        else:
+            level = "error" if entry.event == POD_FAILED else "warning"
+            yield _line(f"{entry.event.capitalize()}: {entry.text}", level, entry)
+
+
+def _line(text: str, level: str, entry: AuditEntry | None = None) -> Any:
+    from airflow.utils.log.file_task_handler import StructuredLogMessage
+
+    fields = {"timestamp": entry.time if entry else None, "event": text, "level": level, "logger": "airflow_fastpod"}
+    return StructuredLogMessage.model_validate(fields)
+
+
+def __getattr__(name: str) -> Any:
+    # Built on demand, since a user of `with_pod_events` may name a reader that the default configuration lacks.
+    if name == "LOGGING_CONFIG":
+        return with_pod_events(airflow_local_settings.DEFAULT_LOGGING_CONFIG)
+    # Airflow looks for the remote log store in the module that holds the logging configuration.
+    if name in ("REMOTE_TASK_LOG", "DEFAULT_REMOTE_CONN_ID"):
+        return getattr(airflow_local_settings, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
