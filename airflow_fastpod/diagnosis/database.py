@@ -1,0 +1,186 @@
+"""Reads task instances and Airflow's limits from the metadata database. The SQL suits every supported database."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from datetime import datetime, timedelta, timezone
+from functools import cache
+from typing import Any
+
+from airflow import settings
+from airflow.configuration import conf
+from airflow.jobs.job import Job
+from airflow.models.dag import DagModel
+from airflow.models.dagrun import DagRun
+from airflow.models.log import Log
+from airflow.models.pool import Pool as PoolModel
+from airflow.models.serialized_dag import SerializedDagModel
+from airflow.models.taskinstance import TaskInstance
+from airflow.ti_deps import dependencies_states
+from sqlalchemy import case, func, null, select
+from sqlalchemy.exc import SQLAlchemyError
+
+from airflow_fastpod import compat
+from airflow_fastpod.audit_log import POD_WAITING
+from airflow_fastpod.diagnosis.snapshot import Dag, Pool, RecordedWait, Snapshot, Task, TaskDefinition
+from airflow_fastpod.errors import FastPodError, suggest
+from airflow_fastpod.redaction import explain
+from airflow_fastpod.waits import Wait
+
+# Tables, not ORM classes, which would unpickle each task's executor_config.
+_tasks: Any = TaskInstance.__table__
+_runs: Any = DagRun.__table__
+_dags: Any = DagModel.__table__
+_pools: Any = PoolModel.__table__
+_jobs: Any = Job.__table__
+_log: Any = Log.__table__
+
+_INDEX = _tasks.c.region_index if "region_index" in _tasks.c else _tasks.c.map_index
+_CURRENT = compat.current_rows_only(_tasks)
+_NOT_STARTED = ("scheduled", "queued")
+_FINISHED = ("success", "failed", "skipped", "upstream_failed", "removed")
+_TASKS = (
+    select(
+        *(_tasks.c[name] for name in ("id", "dag_id", "task_id", "run_id")),
+        _INDEX,
+        *(_tasks.c[name] for name in ("try_number", "state", "pool", "pool_slots", "executor", "queued_by_job_id")),
+        *(_tasks.c[name] for name in ("scheduled_dttm", "queued_dttm", "start_date", "end_date")),
+        _runs.c.state,
+    )
+    .select_from(_tasks.join(_runs, (_runs.c.dag_id == _tasks.c.dag_id) & (_runs.c.run_id == _tasks.c.run_id)))
+    .where(*_CURRENT)
+)
+
+
+class DatabaseError(FastPodError):
+    """The metadata database cannot be read."""
+
+
+@contextlib.contextmanager
+def connect() -> Iterator[Any]:
+    """Open a connection to Airflow's database. Raises DatabaseError, also for the queries made with it."""
+    engine: Any = settings.engine
+    try:
+        with engine.connect() as connection:
+            yield connection
+    except SQLAlchemyError as error:
+        raise DatabaseError(f"Cannot read Airflow's database. {explain(getattr(error, 'orig', error))}") from None
+
+
+def read_snapshot(connection: Any) -> Snapshot:
+    """Return all that the database knows about unfinished tasks. The pods are left empty."""
+    now = datetime.now(timezone.utc)
+    tasks = _read_tasks(connection, _TASKS.where(_tasks.c.state.in_((*_NOT_STARTED, "running", "deferred"))))
+    dag_columns = ("dag_id", "is_paused", "max_active_tasks", "max_active_runs", "has_task_concurrency_limits")
+    dags = connection.execute(select(*(_dags.c[name] for name in dag_columns))).all()
+    runs_by_dag = select(_runs.c.dag_id, func.count()).where(_runs.c.state == "running").group_by(_runs.c.dag_id)
+    running_runs = dict(connection.execute(runs_by_dag).all())
+    silence = timedelta(seconds=conf.getfloat("scheduler", "scheduler_health_check_threshold"))
+    schedulers = select(_jobs.c.id, _jobs.c.hostname).where(
+        _jobs.c.job_type == "SchedulerJob", _jobs.c.state == "running", _jobs.c.latest_heartbeat >= now - silence
+    )
+    return Snapshot(
+        now=now,
+        tasks=tasks,
+        pools=read_pools(connection),
+        dags={dag_id: Dag._make((*rest, running_runs.get(dag_id, 0))) for dag_id, *rest in dags},
+        schedulers={job_id: host or "" for job_id, host in connection.execute(schedulers)},
+        parallelism=conf.getint("core", "parallelism"),
+        definition_of=_definition_of,
+        task_limits_count_deferred=hasattr(dependencies_states, "ACTIVE_STATES"),
+        recorded_waits=_read_recorded_waits(connection, tasks),
+    )
+
+
+def read_pools(connection: Any) -> dict[str, Pool]:
+    rows = connection.execute(select(_pools.c.pool, _pools.c.slots, _pools.c.include_deferred))
+    return {name: Pool(*rest) for name, *rest in rows}
+
+
+def find_task(connection: Any, dag_id: str, task_id: str, run_id: str | None, map_index: int | None) -> Task:
+    """Return the task instance that the arguments name. Raises FastPodError if there is none.
+
+    Of several, it prefers one that is queued, then one that is scheduled, then the newest run, and in that run a
+    failed or unfinished one.
+    """
+    given = [("DAG", _tasks.c.dag_id, dag_id), ("task", _tasks.c.task_id, task_id)]
+    given += [("run", _tasks.c.run_id, run_id), ("map index", _INDEX, map_index)]
+    given = [item for item in given if item[2] is not None]
+    conditions = [column == value for _, column, value in given]
+    state = _tasks.c.state
+    query = _TASKS.where(*conditions).order_by(
+        case((state == "queued", 0), (state == "scheduled", 1), else_=2),
+        _runs.c.id.desc(),
+        case((state == "failed", 0), (state.in_(_FINISHED), 2), else_=1),
+        _INDEX,
+    )
+    if found := _read_tasks(connection, query.limit(1)):
+        return found[0]
+    # Name the first argument that matches nothing.
+    for count, (kind, column, value) in enumerate(given):
+        known = connection.execute(select(column).where(*_CURRENT, *conditions[:count]).distinct()).scalars().all()
+        if value not in known:
+            hint = suggest(value, known) if isinstance(value, str) else ""
+            scope = "".join(f", of {outer} {name!r}" for outer, _, name in reversed(given[:count]))
+            raise FastPodError(f"There is no task instance of {kind} {value!r}{scope}.{hint}")
+    raise FastPodError("The task instance changed while it was being read. Try again.")
+
+
+def unfinished_upstream(connection: Any, task: Task) -> dict[str, int]:
+    """Return how many instances of each task directly upstream of this one have not finished."""
+    query = (
+        select(_tasks.c.task_id, func.count())
+        .where(
+            *_CURRENT,
+            _tasks.c.dag_id == task.dag_id,
+            _tasks.c.run_id == task.run_id,
+            _tasks.c.task_id.in_(sorted(_definition_of(task).upstream_task_ids)),
+            _tasks.c.state.is_(None) | _tasks.c.state.not_in(_FINISHED),
+        )
+        .group_by(_tasks.c.task_id)
+        .order_by(_tasks.c.task_id)
+    )
+    return dict(connection.execute(query).all())
+
+
+def _read_tasks(connection: Any, query: Any) -> list[Task]:
+    return [Task(str(task_id), *rest) for task_id, *rest in connection.execute(query)]
+
+
+def _read_recorded_waits(connection: Any, tasks: list[Task]) -> dict[str, RecordedWait]:
+    waiting = [task for task in tasks if task.state in _NOT_STARTED]
+    by_id = {task.id: task for task in waiting}
+    by_key = {(task.dag_id, task.task_id, task.run_id, task.map_index, task.try_number): task for task in waiting}
+    key_columns = (_log.c[name] for name in ("dag_id", "task_id", "run_id", "map_index", "try_number"))
+    # Matched to tasks in Python: with stale statistics, a join on five columns can take minutes.
+    query = select(_log.c.dttm, _log.c.extra, _log.c.get("task_instance_id", null()), *key_columns).where(
+        _log.c.event == POD_WAITING,
+        *(
+            _log.c[name].in_(select(_tasks.c[name]).where(_tasks.c.state.in_(_NOT_STARTED)).distinct())
+            for name in ("dag_id", "run_id")
+        ),
+    )
+    waits: dict[str, RecordedWait] = {}
+    for time, text, task_instance_id, *key in connection.execute(query.order_by(_log.c.id)):
+        task = by_id.get(str(task_instance_id)) if task_instance_id else by_key.get(tuple(key))
+        # A deferred task resumes under the same try. What it waited for before it first started is over.
+        if task and not (task.started_at and time < task.started_at) and (wait := Wait.from_audit_text(text or "")):
+            waits[task.id] = RecordedWait(wait, waits[task.id].since if task.id in waits else time)
+    return waits
+
+
+@cache
+def _serialized_tasks(dag_id: str) -> Any:
+    try:
+        model = SerializedDagModel.get(dag_id)
+        return model.dag.task_dict if model else {}
+    except Exception:  # as when its timetable comes from a plugin that is not installed here
+        return {}
+
+
+def _definition_of(task: Task) -> TaskDefinition:
+    if (operator := _serialized_tasks(task.dag_id).get(task.task_id)) is None:
+        return TaskDefinition()
+    limits = operator.max_active_tis_per_dag, operator.max_active_tis_per_dagrun
+    return TaskDefinition(frozenset(operator.upstream_task_ids), *limits)

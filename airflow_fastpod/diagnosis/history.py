@@ -1,0 +1,84 @@
+"""One task's present reason and its timeline, for `fastpod why`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from airflow_fastpod import audit_log
+from airflow_fastpod.audit_log import AuditEntry
+from airflow_fastpod.diagnosis import database
+from airflow_fastpod.diagnosis.fixes import FIXES
+from airflow_fastpod.diagnosis.reasons import SLOT_STATES, Diagnoser, Diagnosis
+from airflow_fastpod.diagnosis.snapshot import Task
+from airflow_fastpod.diagnosis.summary import seconds_since
+
+_AIRFLOW_EVENTS = ("stuck in queued reschedule", "stuck in queued tries exceeded", "heartbeat timeout")
+_STATE_DETAILS = {
+    "deferred": "it waits for its trigger, and has no pod meanwhile",
+    "up_for_retry": "it waits for its retry_delay to pass",
+    "up_for_reschedule": "it is a sensor, between two checks",
+    "restarting": "it was cleared while it ran, and its pod is being stopped",
+    "upstream_failed": "a task upstream of it failed",
+}
+
+
+def describe_task(connection: Any, diagnoser: Diagnoser, task: Task, *, is_ours: bool) -> dict[str, Any]:
+    """Return the report that `fastpod why --json` prints."""
+    snapshot = diagnoser.snapshot
+    entries = audit_log.read_entries(connection, task, audit_log.POD_EVENTS + _AIRFLOW_EVENTS)
+    if task.state == "queued" and not is_ours:
+        diagnosis = Diagnosis("waiting", "other_executor", "another executor runs it", since=task.queued_at)
+    elif task.state in ("scheduled", *SLOT_STATES):
+        diagnosis = diagnoser.diagnose(task)
+    elif task.state is None:
+        diagnosis = Diagnosis("waiting", *(diagnoser.run_blocked(task) or _unmet_dependency(connection, task)))
+    else:
+        diagnosis = _last_outcome(task, entries)
+    pod = snapshot.pods.get(task.id)
+    return {
+        **{name: getattr(task, name) for name in ("dag_id", "task_id", "run_id", "map_index", "try_number")},
+        "airflow_state": task.state,
+        "state": diagnosis.state,
+        "reason": diagnosis.reason,
+        "detail": diagnosis.detail,
+        "fix": FIXES.get(diagnosis.reason, ""),
+        "namespace": diagnosis.namespace,
+        "wait_seconds": seconds_since(diagnosis.since, snapshot.now),
+        "pod": {"name": pod.name, "node": pod.node} if pod else None,
+        "limits": [
+            {"name": limit.name, "used": limit.used, "allowed": limit.allowed} for limit in diagnoser.limits(task)
+        ],
+        "timeline": _timeline(task, entries),
+        "warnings": snapshot.cluster_errors,
+    }
+
+
+def _unmet_dependency(connection: Any, task: Task) -> tuple[str, str]:
+    if upstream := database.unfinished_upstream(connection, task):
+        names = (name if count == 1 else f"{name} ({count} instances)" for name, count in upstream.items())
+        return "upstream", f"these upstream tasks have not finished: {', '.join(names)}"
+    return "not_scheduled", "Airflow has not scheduled it; `airflow tasks failed-deps` lists its other dependencies"
+
+
+def _last_outcome(task: Task, entries: list[AuditEntry]) -> Diagnosis:
+    state = str(task.state)
+    failures = [e.text for e in entries if (e.event, e.try_number) == (audit_log.POD_FAILED, task.try_number)]
+    if failures and state in ("failed", "up_for_retry"):
+        return Diagnosis(state, "pod_failed", failures[-1])
+    return Diagnosis(state, detail=_STATE_DETAILS.get(state, ""))
+
+
+def _timeline(task: Task, entries: list[AuditEntry]) -> list[dict[str, Any]]:
+    # The task instance keeps the times of an earlier try until the present one overwrites them.
+    steps = [("scheduled", task.scheduled_at), ("queued", task.queued_at)]
+    steps += [("started", task.started_at), ("ended", task.ended_at)]
+    items = [(entry.time, entry.try_number, entry.event, entry.text) for entry in entries]
+    items += [
+        (time, task.try_number, event, "")
+        for event, time in steps
+        if time and not (task.scheduled_at and time < task.scheduled_at)
+    ]
+    return [
+        {"time": time.isoformat(), "try_number": try_number, "event": event, "text": text}
+        for time, try_number, event, text in sorted(items, key=lambda item: item[0])
+    ]
