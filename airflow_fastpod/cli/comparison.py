@@ -1,4 +1,4 @@
-"""One task's pod, built by us and by stock."""
+"""Builds a task's pod with this package and with the stock provider, and reports differences and mistakes."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from airflow_fastpod.pods.identity import Identity
 from airflow_fastpod.pods.models import Wire, to_wire
 from airflow_fastpod.pods.self_check import differences
 from airflow_fastpod.pods.surprises import override_surprises
+from airflow_fastpod.pods.validation import executor_config_warnings, invalid_names, invalid_quantities
 from airflow_fastpod.redaction import HIDDEN, explain, redact
 
 # Passwords are passed in all of these. Lists and mappings are hidden too, since they may hold any of them.
@@ -33,17 +34,19 @@ class Comparison:
         self.same = 0
         self._site = site
         self._kube = kube
-        self._verdicts: dict[str, tuple[Refusal, str] | None] = {}
+        self._dry_run_results: dict[str, tuple[Refusal, str] | None] = {}
         self._builder = builder = site.intake.builder
-        # NUMA keys are a difference that was asked for.
+        # The NUMA profile differs from stock on purpose, so pods are compared without it.
         plain = replace(builder.options, numa_profile="none")
         self._plain_builder = PodBuilder(builder.defaults, plain, builder.templates, site.settings.mutation_hook)
 
     @property
     def dry_runs(self) -> int:
-        return len(self._verdicts)
+        return len(self._dry_run_results)
 
-    def examine(self, task: DagTask) -> Iterator[Finding]:
+    def check(self, task: DagTask) -> Iterator[Finding]:
+        """Yield the findings about one task, and count it in `same` if its pod equals stock's."""
+        yield from (Finding("warning", str(task), text) for text in executor_config_warnings(task.executor_config))
         identity = self._site.identity(task)
         try:
             recipe = self._site.recipe(task)
@@ -61,9 +64,11 @@ class Comparison:
             yield Finding("warning", str(task), final.note)
         if recipe.override is not None:
             template = to_wire(self._builder.templates.get(path).pod)
-            for message, mend in override_surprises(template, to_wire(recipe.override), plain):
-                yield Finding("warning", str(task), message, mend)
-        if self._kube:
+            for message, fix in override_surprises(template, to_wire(recipe.override), plain):
+                yield Finding("warning", str(task), message, fix)
+        mistakes = invalid_names(plain) + invalid_quantities(plain)
+        yield from (Finding("fault", str(task), f"the API server would refuse the pod. {text}") for text in mistakes)
+        if self._kube and not mistakes:
             yield from self._dry_run(self._kube, str(task), final, identity)
 
     def _against_stock(
@@ -77,32 +82,33 @@ class Comparison:
                 stock.construct(template, recipe.override, identity, defaults.namespace, image, hook=True)
             )
         except Exception as error:
-            # Only its kind: a YAML error quotes the file.
+            # Only the type is shown, because a YAML error quotes the file.
             message = f"stock cannot build this pod ({type(error).__name__}), so a rollback would fail the task"
             yield Finding("warning", subject, message, f"save {path} as UTF-8, with one document and text in quotes")
             return
-        # A label that starts with "-" is one that the server refuses from stock.
+        # For some ids stock writes a label that starts with "-", which the server refuses. We leave the "-" out.
         found = [item for item in differences(theirs, ours) if item.stock != f"-{item.ours}"]
         self.same += not found
         for where, stock_value, our_value in found:
-            values = [_shown(where, value, [theirs, ours]) for value in (stock_value, our_value)]
+            values = [_describe_value(where, value, [theirs, ours]) for value in (stock_value, our_value)]
             yield Finding("fault", subject, f"{where} differs: stock has {values[0]}, fastpod has {values[1]}")
 
     def _dry_run(self, kube: Kube, subject: str, pod: BuiltPod, identity: Identity) -> Iterator[Finding]:
+        """Submit the pod as a dry run, unless one that differs only in its task's identity has been submitted."""
         wire = json.loads(pod.body)
         metadata = wire["metadata"]
         for group, own in (("labels", identity.labels), ("annotations", identity.annotations)):
             metadata[group] = {key: value for key, value in metadata[group].items() if own.get(key) != value}
         metadata["name"] = None if pod.name == identity.name else pod.name
         key = json.dumps(wire, sort_keys=True)
-        if key not in self._verdicts:
-            self._verdicts[key] = kube.dry_run(pod.namespace, pod.body)
-        if verdict := self._verdicts[key]:
-            level: Any = "warning" if verdict[0] is Refusal.QUOTA_FULL else "fault"
-            yield Finding(level, subject, f"the dry run failed. {verdict[1]}")
+        if key not in self._dry_run_results:
+            self._dry_run_results[key] = kube.dry_run(pod.namespace, pod.body)
+        if refusal := self._dry_run_results[key]:
+            level: Any = "warning" if refusal[0] is Refusal.QUOTA_FULL else "fault"
+            yield Finding(level, subject, f"the dry run failed. {refusal[1]}")
 
 
-def _shown(path: str, value: Any, pods: list[Wire]) -> str:
+def _describe_value(path: str, value: Any, pods: list[Wire]) -> str:
     if value is None:
         return "nothing"
     if isinstance(value, list | dict):

@@ -1,4 +1,4 @@
-"""`fastpod diff`: builds every task's pod both ways, and shows any difference from stock."""
+"""`fastpod diff` builds every task's pod both ways, and shows any difference from stock."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> int:
             findings.Finding("fault", name, f"cannot be imported, so its tasks are not compared. {error}")
             for name, error in import_errors.items()
         ]
-        found += [finding for task in tasks for finding in comparison.examine(task)]
+        found += [finding for task in tasks for finding in comparison.check(task)]
         found += [findings.Finding("warning", "settings", warning) for warning in site.warnings]
     headline = f"{comparison.same} of {len(tasks)} tasks get the same pod as with stock. "
     if arguments.dry_run:

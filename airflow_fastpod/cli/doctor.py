@@ -1,4 +1,4 @@
-"""`fastpod doctor`: checks an installation before the switch."""
+"""`fastpod doctor` checks an installation, and says how to fix each fault."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from airflow_fastpod.cli import findings, output
 
 def run(arguments: argparse.Namespace) -> int:
     with output.stdout_to_stderr():
-        from airflow_fastpod.cli.checks import examine
+        from airflow_fastpod.cli.checks import run_checks
 
-        found = list(examine(arguments.template))
+        found = list(run_checks(arguments.template))
     return findings.show(found, as_json=arguments.json)

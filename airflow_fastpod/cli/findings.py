@@ -1,4 +1,4 @@
-"""What `doctor` and `diff` have to say, and how it is printed."""
+"""The results of `doctor` and `diff`, and how they are printed."""
 
 from __future__ import annotations
 
@@ -7,29 +7,34 @@ from typing import Literal, NamedTuple
 
 from airflow_fastpod.cli import output
 
-Level = Literal["ok", "warning", "fault"]
-_STYLES = {"ok": "green", "warning": "yellow", "fault": "red"}
+Level = Literal["ok", "skipped", "warning", "fault"]  # "skipped" is for a check that could not be made
+_STYLES = {"ok": "green", "skipped": "cyan", "warning": "yellow", "fault": "red"}
 
 
 class Finding(NamedTuple):
     level: Level
     subject: str
     message: str
-    mend: str = ""
+    fix: str = ""
+
+    def as_json(self) -> dict[str, str]:
+        # Scripts rely on the key "mend".
+        return {"level": self.level, "subject": self.subject, "message": self.message, "mend": self.fix}
 
 
 def show(findings: list[Finding], *, as_json: bool, headline: str = "", **facts: object) -> int:
     """Print the findings, and return the exit status."""
     counts = Counter(finding.level for finding in findings)
     if as_json:
-        output.print_json({"ok": not counts["fault"], **facts, "findings": [f._asdict() for f in findings]})
+        output.print_json({"ok": not counts["fault"], **facts, "findings": [f.as_json() for f in findings]})
     else:
         console = output.console()
-        for level, subject, message, mend in findings:
+        for level, subject, message, fix in findings:
             console.print(
                 output.text(f"{level:<8}", _STYLES[level]) + output.text(f"{subject}: {message}"), soft_wrap=True
             )
-            if mend:
-                console.print(output.text(f"        To mend: {mend}"), soft_wrap=True)
-        console.print(f"{headline}Faults: {counts['fault']}. Warnings: {counts['warning']}.", style="bold")
+            if fix:
+                console.print(output.text(f"        Fix: {fix}"), soft_wrap=True)
+        skipped = f"Skipped: {counts['skipped']}. " if counts["skipped"] else ""
+        console.print(f"{headline}{skipped}Faults: {counts['fault']}. Warnings: {counts['warning']}.", style="bold")
     return int(bool(counts["fault"]))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -100,16 +100,21 @@ class Site:
         if not bag.dags and not errors:
             raise FastPodError(f"There is no DAG in {folder}.")
         dags = [dag for name, dag in sorted(bag.dags.items()) if dag_id in (None, name)]
-        return [task for dag in dags for task in _kubernetes_tasks(dag)], errors
+        tasks = [
+            DagTask(dag.dag_id, task.task_id, task.queue, task.executor_config)
+            for dag in dags
+            for task in dag.tasks
+            if runs_on_kubernetes(getattr(task, "executor", None))
+        ]
+        return tasks, errors
 
 
-def _kubernetes_tasks(dag: Any) -> Iterator[DagTask]:
+@cache
+def runs_on_kubernetes(executor: str | None) -> bool:
+    """Return whether a task with this `executor` argument goes to a Kubernetes executor, ours or stock."""
     entries = configured_executors()
     ours = [entry for entry in entries if "KubernetesExecutor" in entry]
-    names = {"KubernetesExecutor", *(part for entry in ours for part in entry.split(":"))}
-    # With none configured, as in a CI job, it is taken to be the default.
-    is_default = not ours or ours[0] == entries[0]
-    for task in dag.tasks:
-        chosen = getattr(task, "executor", None)
-        if (chosen in names or chosen.endswith("KubernetesExecutor")) if chosen else is_default:
-            yield DagTask(dag.dag_id, task.task_id, task.queue, task.executor_config)
+    if not executor:
+        # With none configured, as in a CI job, it is taken to be the default.
+        return not ours or ours[0] == entries[0]
+    return executor.endswith("KubernetesExecutor") or any(executor in entry.split(":") for entry in ours)

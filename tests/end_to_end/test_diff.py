@@ -24,19 +24,24 @@ with DAG("surprises"):
     task("sidecar_first", k8s.V1Container(name="proxy", image="proxy"))
     task("clash", volumes=[k8s.V1Volume(name="logs", empty_dir=k8s.V1EmptyDirVolumeSource())])
 
+with DAG("mistakes"):
+    BaseOperator(task_id="key", executor_config={"pod_overide": k8s.V1Pod(), "queue": "for another executor"})
+    BaseOperator(task_id="name", executor_config={"pod_override": k8s.V1Pod(metadata=k8s.V1ObjectMeta(name="My_Pod"))})
+    task("memory", k8s.V1Container(name="base", resources=k8s.V1ResourceRequirements(limits={"memory": "4GB"})))
+
 with DAG("broken"):
     BaseOperator(task_id="no_template", executor_config={"pod_template_file": "gone.yaml"})
-    BaseOperator(task_id="moody")
+    BaseOperator(task_id="changing")
 """
-# It gives another result each time, which is how a difference can be had at all.
-MOODY_HOOK = """
+# Only a hook that gives another result at each call can make the two pods differ.
+CHANGING_HOOK = """
 import itertools
 from kubernetes.client import V1EnvVar
 
 calls = itertools.count()
 
 def pod_mutation_hook(pod):
-    if pod.metadata.labels["task_id"] == "moody":
+    if pod.metadata.labels["task_id"] == "changing":
         pod.spec.containers[0].env.append(V1EnvVar(name="PASSWORD", value=f"hunter{next(calls)}"))
         pod.spec.priority_class_name = f"class-{next(calls)}"
 """
@@ -77,7 +82,7 @@ def test_overrides_that_silently_lose_and_the_dry_run(airflow, cluster, namespac
 
 def test_differences_faults_and_hidden_secrets(airflow):
     (airflow.home / "config").mkdir()
-    (airflow.home / "config" / "airflow_local_settings.py").write_text(MOODY_HOOK)
+    (airflow.home / "config" / "airflow_local_settings.py").write_text(CHANGING_HOOK)
     (airflow.home / "dags" / "typo.py").write_text("import airflow.no_such_dag_module\n")
     result = diff(airflow, "--dag", "broken", "--json")
     assert result.returncode == 1
@@ -89,6 +94,18 @@ def test_differences_faults_and_hidden_secrets(airflow):
         'spec.priorityClassName differs: stock has "class-',
     )
     assert "hunter" not in result.stdout + result.stderr
+
+
+def test_mistakes_are_caught_without_a_cluster(airflow):
+    airflow.environment["AIRFLOW__KUBERNETES_EXECUTOR__CONFIG_FILE"] = str(airflow.home / "no-kubeconfig")
+    result = diff(airflow, "--dag", "mistakes", "--json")
+    assert result.returncode == 1
+    assert_lines(findings(result, "warning"), "'pod_overide', which is ignored. Did you mean 'pod_override'?")
+    assert_lines(
+        findings(result, "fault"),
+        "metadata.name is 'My_Pod'",
+        "spec.containers[0].resources.limits.memory is '4GB'",
+    )
 
 
 def test_unknown_dag(airflow):

@@ -10,7 +10,6 @@ ROOMY = {
     "core.parallelism": 256,
     "core.max_active_tasks_per_dag": 256,
     "scheduler.max_tis_per_query": 128,
-    "scheduler.scheduler_idle_sleep_time": 0.1,
 }
 
 
@@ -20,16 +19,17 @@ def doctor(airflow, *arguments):
 
 @pytest.mark.every_version
 def test_sound_installation(install, cluster, namespace):
-    airflow = install("", ROOMY)
+    airflow = install("", {**ROOMY, "logging.logging_config_class": "airflow_fastpod.task_log.LOGGING_CONFIG"})
     query(airflow.database_url, "UPDATE slot_pool SET slots = 256")
     result = doctor(airflow)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.endswith("Faults: 0. Warnings: 0.\n")
+    assert result.stdout.endswith("Skipped: 1. Faults: 0. Warnings: 0.\n")  # the chart may not read quotas
+    assert "it then needs this package too" in result.stdout
     assert "accepts a worker pod" in result.stdout
     assert cluster.admin.pods(namespace) == []
 
 
-def test_faults_and_how_to_mend_them(install, cluster, namespace, new_namespace, tmp_path):
+def test_faults_name_their_namespace_and_fix(install, cluster, namespace, new_namespace, tmp_path):
     limited = new_namespace()
     role = {"rules": [{"apiGroups": [""], "resources": ["pods", "pods/log"], "verbs": ["create", "get", "list"]}]}
     cluster.admin.call("PATCH", f"/apis/rbac.authorization.k8s.io/v1/namespaces/{limited}/roles/pod-launcher", role)
@@ -48,13 +48,22 @@ def test_faults_and_how_to_mend_them(install, cluster, namespace, new_namespace,
         findings(result, "fault"),
         "would handle each other's pods",
         f"in namespace {limited}, cannot patch, watch, delete pods bind the scheduler's account",
-        "spec.containers[0].image: Required value",
+        f"in namespace {namespace}, the API server refuses a worker pod",
+        f"in namespace {limited}, the API server refuses a worker pod",
+    )
+    assert "spec.containers[0].image: Required value" in findings(result, "fault")[-1]
+    assert_lines(
+        findings(result, "skipped"),
+        "install this package on the API server",
+        f"quotas: in namespace {namespace}, they cannot be read",
+        f"quotas: in namespace {limited}, they cannot be read",
     )
     assert_lines(
         findings(result, "warning"),
         "Did you mean 'wait_for_quota'?",
         "[fast_pod] is ignored. Did you mean 'fastpod'?",
         "line 5: spec.containers[0].imge is not a pod field, and is ignored. Did you mean 'image'?",
+        f"in namespace {limited}, cannot list events",
         "default_pool has 128 slots",
     )
 
@@ -70,11 +79,10 @@ def test_stock_installation_with_a_small_quota_and_shipped_limits(install, clust
     assert_lines(
         findings(result, "warning"),
         "is still KubernetesExecutor",
-        "has room for 5 workers, parallelism is 32, and the rest wait",
+        f"in namespace {namespace}, quota has room for 5 workers, parallelism is 32, and the rest wait",
         "parallelism is 32",
         "max_active_tasks_per_dag is 16",
         "max_tis_per_query is 16",
-        "scheduler_idle_sleep_time is 1",
     )
 
 

@@ -1,0 +1,34 @@
+"""The checks that `fastpod doctor` makes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from airflow_fastpod.cli.checks import cluster, configuration, workload
+from airflow_fastpod.cli.findings import Finding
+from airflow_fastpod.cli.site import PLAIN_TASK, Site
+from airflow_fastpod.errors import ConfigError, PodBuildError
+
+
+def run_checks(template: str | None) -> Iterator[Finding]:
+    """Yield the result of every check. `template` replaces the configured pod template."""
+    yield from configuration.check_versions()
+    yield configuration.check_executor()
+    yield configuration.check_task_log()
+    try:
+        site = Site(template)
+    except ConfigError as error:
+        yield Finding("fault", "options", str(error), "correct the value; the scheduler would not start with it")
+        return
+    pod = None
+    try:
+        _, pod = site.build(PLAIN_TASK)
+    except PodBuildError as error:
+        yield Finding("fault", "template", str(error), "correct it; every task that uses it would fail")
+    yield from (Finding("warning", "settings", warning) for warning in site.warnings)
+    if pod:
+        if not site.warnings:
+            yield Finding("ok", "settings", "every option and template field is known, and the merge equals stock's")
+        yield from configuration.check_restart_policy(pod)
+    yield from cluster.check_cluster(site, has_template=pod is not None)
+    yield from workload.check_throughput()

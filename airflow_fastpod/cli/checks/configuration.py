@@ -1,0 +1,74 @@
+"""Checks of versions and settings, which need neither the cluster nor the database."""
+
+from __future__ import annotations
+
+import logging
+import pkgutil
+import platform
+from collections.abc import Iterator
+from importlib.metadata import version
+
+from packaging.version import Version
+
+from airflow_fastpod import compat
+from airflow_fastpod.cli.findings import Finding
+from airflow_fastpod.cli.site import configured_executors
+from airflow_fastpod.pods.models import Wire
+from airflow_fastpod.provider_info import EXECUTOR_PATH
+from airflow_fastpod.task_log import PodEventsMixin
+
+
+def check_versions() -> Iterator[Finding]:
+    for package, (oldest, newest) in compat.TESTED_VERSIONS.items():
+        installed = Version(version(package))
+        found = f"{package} {installed}"
+        if Version(installed.base_version) < Version(oldest):
+            yield Finding("fault", "versions", f"{found} is too old", f"install {oldest} or later")
+        elif Version(installed.public) > Version(newest):
+            fix = "run `fastpod diff`, and try the executor on a test installation first"
+            yield Finding("warning", "versions", f"{found} is newer than the newest tested, {newest}", fix)
+        else:
+            yield Finding("ok", "versions", f"{found}, on Python {platform.python_version()}")
+
+
+def check_executor() -> Finding:
+    entries = [entry.rpartition(":")[2] for entry in configured_executors()]
+    ours = [entry for entry in entries if entry.endswith("FastPodKubernetesExecutor")]
+    stock = [entry for entry in entries if entry.rpartition(".")[2] == "KubernetesExecutor"]
+    switch = f"set [core] executor = KubernetesExecutor:{EXECUTOR_PATH} for the scheduler"
+    if ours and stock:
+        return Finding(
+            "fault", "executor", "stock and fastpod would handle each other's pods", f"{switch}, without stock"
+        )
+    if wrong := [entry for entry in entries if "fastpod" in entry.lower() and not _can_be_imported(entry)]:
+        return Finding("fault", "executor", f"Airflow cannot load {wrong[0]}", switch)
+    if ours:
+        return Finding("ok", "executor", ours[0])
+    return Finding("warning", "executor", f"[core] executor is still {', '.join(entries)}", switch)
+
+
+def check_task_log() -> Finding:
+    """Check that task logs show why a pod waited or failed. Only the settings of this process can be seen."""
+    if any(isinstance(handler, PodEventsMixin) for handler in logging.getLogger("airflow.task").handlers):
+        message = "logs show the pod's events, if the API server has these settings; it then needs this package too"
+        return Finding("ok", "task logs", message)
+    return Finding(
+        "skipped",
+        "task logs",
+        "with these settings, logs do not show why a pod waited or failed; the API server's own cannot be seen here",
+        "install this package on the API server, and set [logging] logging_config_class = "
+        "airflow_fastpod.task_log.LOGGING_CONFIG there",
+    )
+
+
+def check_restart_policy(pod: Wire) -> Iterator[Finding]:
+    if pod["spec"].get("restartPolicy") != "Never":
+        message = "restartPolicy is not Never, so the kubelet restarts workers that have ended"
+        yield Finding("warning", "template", message, "set spec.restartPolicy: Never")
+
+
+def _can_be_imported(path: str) -> bool:
+    try:
+        return isinstance(pkgutil.resolve_name(path), type)
+    except (ImportError, AttributeError, ValueError):
+        return False

@@ -1,0 +1,36 @@
+"""Checks of Airflow's limits on throughput, and of the tasks that wait now."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from airflow.configuration import conf
+from airflow.models.pool import Pool
+
+from airflow_fastpod.cli.findings import Finding
+from airflow_fastpod.diagnosis import database
+
+# Each setting, the least value that leaves the executor room, and what a lower one does. See docs/tuning.md.
+_THROUGHPUT_SETTINGS = (
+    ("core", "parallelism", 256, "no more tasks than this start or run at once"),
+    ("core", "max_active_tasks_per_dag", 128, "a DAG that sets no limit of its own runs no more tasks than this"),
+    ("scheduler", "max_tis_per_query", 128, "each scheduler loop queues no more tasks than this"),
+)
+
+
+def check_throughput() -> Iterator[Finding]:
+    low = [
+        Finding("warning", "throughput", f"[{section}] {name} is {value}: {effect}", f"raise it to {least} or more")
+        for section, name, least, effect in _THROUGHPUT_SETTINGS
+        if 0 < (value := conf.getint(section, name)) < least
+    ]
+    yield from low or [Finding("ok", "throughput", "Airflow's settings leave the executor room")]
+    try:
+        with database.connect() as connection:
+            pool = database.read_pools(connection).get(Pool.DEFAULT_POOL_NAME)
+    except database.DatabaseError as error:  # as in an image build
+        yield Finding("skipped", "throughput", f"the size of default_pool is unknown. {error}")
+        return
+    if pool and 0 <= pool.slots < (parallelism := conf.getint("core", "parallelism")):
+        fix = f"airflow pools set default_pool {parallelism} 'Default pool'"
+        yield Finding("warning", "throughput", f"default_pool has {pool.slots} slots, fewer than parallelism", fix)
