@@ -1,135 +1,91 @@
-"""Turns a template's YAML nodes into a pod, led by the client's own field types, with a line for each fault."""
+"""Builds a pod from a template's YAML nodes. The Kubernetes client's field types say how each value is read."""
 
 from __future__ import annotations
 
-import contextlib
-from functools import cache
 from typing import Any
 
 import yaml
 from kubernetes.client import V1Pod, models
 
 from airflow_fastpod import compat
-from airflow_fastpod.errors import TemplateError, suggest
-from airflow_fastpod.pods.models import Wire
-from airflow_fastpod.pods.yaml_file import NULL_TAG, line_of
+from airflow_fastpod.errors import suggest
+from airflow_fastpod.pods.yaml_file import NULL_TAG, YamlFile
 from airflow_fastpod.redaction import explain
 
-_EXPECTED = {"int": "a whole number", "bool": "true or false"}
-
-
-@cache
-def _fields(model_class: Any) -> dict[str, tuple[str, str]]:
-    """Each key that the client reads for this model, mapped to the field's wire name and type."""
-    by_attribute = {
-        name: (wire_name, model_class.openapi_types[name]) for name, wire_name in model_class.attribute_map.items()
-    }
-    by_wire_name = {field[0]: field for field in by_attribute.values()}
-    return {**by_attribute, **by_wire_name} if compat.PYDANTIC_MODELS else by_wire_name
+_EXPECTED = {"int": "a whole number", "bool": "true or false", "object": "a number or a name"}
+_MAX_WARNINGS = 50  # finding the nearest name is slow
 
 
 class PodReader:
-    def __init__(self, path: str) -> None:
+    def __init__(self, file: YamlFile) -> None:
         self.warnings: list[str] = []
-        self._path = path
-        self._constructor = yaml.constructor.SafeConstructor()
-        self._parts: list[tuple[Wire, type, yaml.Node, str]] = []  # innermost first
+        self._file = file
+        self._yaml = yaml.constructor.SafeConstructor()
 
-    def read(self, root: yaml.Node | None) -> V1Pod:
-        if root is None:
-            self.warnings.append(str(TemplateError(self._path, "the file is empty, so it adds nothing to a pod.")))
-            return V1Pod()
-        try:
-            self._check_is_pod(root)
-            wire = self._model(root, V1Pod, "")
-        except yaml.MarkedYAMLError as error:
-            line = error.problem_mark.line + 1 if error.problem_mark else None
-            raise TemplateError(self._path, f"not valid YAML: {error.problem}", line) from None
-        try:
-            return compat.model_from_wire(wire, V1Pod)
-        except (ValueError, TypeError):
-            raise self._innermost_fault(wire) from None
-
-    def _innermost_fault(self, pod: Wire) -> TemplateError:
-        for wire, model_class, node, where in self._parts:
-            try:
-                compat.model_from_wire(wire, model_class)
-            except (ValueError, TypeError) as error:
-                cause = explain(error, pod).replace("Input should be a valid string", "is required")
-                return self._fault(node, f"in {where or 'the pod'}, {cause}")
-        return TemplateError(self._path, "not a valid pod")
-
-    def _fault(self, node: yaml.Node, cause: str) -> TemplateError:
-        return TemplateError(self._path, cause, line_of(node))
-
-    def _check_is_pod(self, root: yaml.Node) -> None:
-        if not isinstance(root, yaml.MappingNode):
-            raise self._fault(root, "not a pod: expected fields such as metadata and spec")
-        entries = {key.value: value for key, value in self._entries(root, "the pod")}
-        kind = entries.get("kind")
+    def read(self, root: yaml.Node) -> V1Pod:
+        """Return the pod. Raises TemplateError."""
+        entries = self._entries(root, "") if isinstance(root, yaml.MappingNode) else None
+        if entries is None or (entries and not entries.keys() & {*V1Pod.attribute_map, "apiVersion"}):
+            raise self._file.error(root.start_mark, "not a pod: expected fields such as metadata and spec")
+        _, kind = entries.get("kind", (None, None))
         if isinstance(kind, yaml.ScalarNode) and kind.tag != NULL_TAG and kind.value != "Pod":
-            raise self._fault(kind, f"not a pod: its kind is {kind.value[:60]!r}, not 'Pod'")
-        if entries and not entries.keys() & _fields(V1Pod).keys():
-            raise self._fault(root, "not a pod: it has none of the fields kind, metadata and spec")
+            raise self._file.error(kind.start_mark, f"not a pod: its kind is {kind.value[:60]!r}, not 'Pod'")
+        return self._model(root, V1Pod, "")
 
-    def _entries(self, node: yaml.Node, where: str) -> list[tuple[yaml.Node, yaml.Node]]:
+    def _entries(self, node: yaml.Node, where: str) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+        """Return a mapping's key and value nodes by name, with its `<<` merges applied."""
         if not isinstance(node, yaml.MappingNode):
-            raise self._fault(node, f"{where} must be a mapping of names to values")
-        self._constructor.flatten_mapping(node)
+            raise self._file.error(node.start_mark, f"{where} must be a mapping of names to values")
+        try:
+            self._yaml.flatten_mapping(node)
+        except yaml.MarkedYAMLError as error:
+            raise self._file.error(error.problem_mark, f"not valid YAML: {error.problem}") from None
+        except RecursionError:
+            raise self._file.error(node.start_mark, "too many << merges are chained here") from None
         for key, _ in node.value:
             if not isinstance(key, yaml.ScalarNode):
-                raise self._fault(key, f"{where} has a key that is not text; is a {{{{ placeholder }}}} left?")
-        return list({key.value: (key, value) for key, value in node.value}.values())
+                raise self._file.error(key.start_mark, "a key is not text; is a {{ placeholder }} left?")
+        return {key.value: (key, value) for key, value in node.value}
 
-    def _model(self, node: yaml.Node, model_class: type, where: str) -> Wire:
-        fields = _fields(model_class)
-        wire = {}
-        for key, value in self._entries(node, where):
-            place = f"{where}.{key.value}".lstrip(".")
-            if key.value not in fields:
-                self._warn_of_unknown(key, place, [wire_name for wire_name, _ in fields.values()])
-            elif not _is_blank(value, fields[key.value][1]):
-                wire_name, declared = fields[key.value]
-                wire[wire_name] = self._value(value, declared, place)
-        self._parts.append((wire, model_class, node, where))
-        return wire
-
-    def _warn_of_unknown(self, key: yaml.Node, place: str, known: list[str]) -> None:
-        # By custom, such keys only hold anchors. The cap keeps a hostile file quick to read.
-        if not key.value.startswith(("x-", ".")) and len(self.warnings) < 50:
-            cause = f"{place[:200]} is not a pod field, and is ignored.{suggest(key.value[:80], known)}"
-            self.warnings.append(str(self._fault(key, cause)))
+    def _model(self, node: yaml.Node, model_class: Any, where: str) -> Any:
+        attributes = {wire_name: attribute for attribute, wire_name in model_class.attribute_map.items()}
+        fields = {}
+        for name, (key, value) in self._entries(node, where).items():
+            place = f"{where}.{name}".lstrip(".")
+            attribute = attributes.get(name, name if compat.PYDANTIC_MODELS else None)
+            if declared := model_class.openapi_types.get(attribute):
+                # Helm writes null, or "", for a value that is not set.
+                if value.tag != NULL_TAG and (value.value != "" or declared == "str"):
+                    fields[attribute] = self._value(value, declared, place)
+            elif not name.startswith(("x-", ".")) and len(self.warnings) < _MAX_WARNINGS:  # those only hold anchors
+                cause = f"{place[:200]} is not a pod field, and is ignored.{suggest(name[:80], attributes)}"
+                self.warnings.append(str(self._file.error(key.start_mark, cause)))
+        try:
+            return model_class(**fields)
+        except (ValueError, TypeError) as error:
+            raise self._file.error(node.start_mark, f"in {where or 'the pod'}, {explain(error)}") from None
 
     def _value(self, node: yaml.Node, declared: str, where: str) -> Any:
         item_type, value_type = compat.collection_type(declared)
         if item_type:
             if not isinstance(node, yaml.SequenceNode):
-                raise self._fault(node, f"{where} must be a list")
+                raise self._file.error(node.start_mark, f"{where} must be a list")
             items = [(index, item) for index, item in enumerate(node.value) if item.tag != NULL_TAG]
             return [self._value(item, item_type, f"{where}[{index}]") for index, item in items]
         if value_type:
             return {
-                key.value: "" if value.tag == NULL_TAG else self._value(value, value_type, f"{where}.{key.value}")
-                for key, value in self._entries(node, where)
+                name: "" if value.tag == NULL_TAG else self._value(value, value_type, f"{where}.{name}")
+                for name, (_, value) in self._entries(node, where).items()
             }
         if declared[0].isupper():
             return self._model(node, getattr(models, declared), where)
-        if declared == "object":
-            return self._constructor.construct_object(node, deep=True)
-        return self._scalar(node, declared, where)
-
-    def _scalar(self, node: yaml.Node, declared: str, where: str) -> Any:
-        if isinstance(node, yaml.ScalarNode):
-            if declared not in _EXPECTED:
-                return node.value  # as written: 1.10 and 0755 must not pass through a number
-            if declared == "bool" and node.value.lower() in self._constructor.bool_values:
-                return self._constructor.bool_values[node.value.lower()]
-            if declared == "int":
-                with contextlib.suppress(ValueError, IndexError):
-                    return self._constructor.construct_yaml_int(node)
-        raise self._fault(node, f"{where} must be {_EXPECTED.get(declared, 'text')}")
-
-
-def _is_blank(node: yaml.Node, declared: str) -> bool:
-    """Helm writes null, or "", for a value that is not set."""
-    return bool(node.tag == NULL_TAG or (node.value == "" and declared != "str"))
+        readers: dict[str, Any] = {
+            "int": self._yaml.construct_yaml_int,
+            "bool": self._yaml.construct_yaml_bool,
+            "object": lambda node: self._yaml.construct_object(node, deep=True),
+        }
+        try:
+            # Text stays as it is written: 1.10 and 0755 must not pass through a number.
+            return readers.get(declared, self._yaml.construct_scalar)(node)
+        except Exception:  # PyYAML lets ValueError, KeyError, RecursionError and others through
+            raise self._file.error(node.start_mark, f"{where} must be {_EXPECTED.get(declared, 'text')}") from None

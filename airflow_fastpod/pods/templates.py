@@ -1,4 +1,4 @@
-"""The template cache: each version of a file is parsed once, and never written to."""
+"""Caches pod templates. Each version of a file is parsed once, and its pod is never changed."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ from typing import Any
 from cachetools import LRUCache
 from kubernetes.client import V1Pod
 
+from airflow_fastpod import compat
 from airflow_fastpod.errors import TemplateError
-from airflow_fastpod.pods import yaml_file
-from airflow_fastpod.pods.models import wire_forms
+from airflow_fastpod.pods.models import to_wire, wire_forms
 from airflow_fastpod.pods.schema import PodReader
+from airflow_fastpod.pods.server_fields import drop_assigned_fields, drop_server_fields
+from airflow_fastpod.pods.yaml_file import YamlFile, read_bytes
 
 # Content is compared, not dates: a swapped ConfigMap or `cp -p` can keep both date and size.
 _REREAD_SECONDS = 1.0
@@ -28,8 +30,18 @@ class Template:
 
     @classmethod
     def parse(cls, path: str, content: bytes) -> Template:
-        reader = PodReader(path)
-        pod = reader.read(yaml_file.parse(path, content))
+        """Raises TemplateError."""
+        file = YamlFile(path, content)
+        if file.root is None:
+            return cls(V1Pod(), {}, [f"Pod template {path}: the file is empty, so it adds nothing to a pod."])
+        reader = PodReader(file)
+        pod = reader.read(file.root)
+        wire = to_wire(pod)
+        if dropped := drop_assigned_fields(wire) + drop_server_fields(wire):
+            pod = compat.model_from_wire(wire, V1Pod)
+            reader.warnings += [
+                f"Pod template {path}: {name} is set by the cluster, and is ignored." for name in dropped
+            ]
         return cls(pod, wire_forms(pod), reader.warnings)
 
 
@@ -48,12 +60,13 @@ class TemplateCache:
         self._empty = Template.parse("", b"")
 
     def get(self, path: str | None) -> Template:
+        """Return the file's template, which is at most a second old. Raises TemplateError."""
         if not path:
             return self._empty
         now = self._clock()
         entry = self._entries.get(path)
         if entry is None or now >= entry.fresh_until:
-            content = yaml_file.read_bytes(path)
+            content = read_bytes(path)
             if entry is None or content != entry.content:
                 entry = self._entries[path] = _Entry(content, self._parse(path, content))
             # A file caught half-written is read again for the very next task.

@@ -7,6 +7,7 @@ import yaml
 
 from airflow_fastpod.errors import TemplateError
 from airflow_fastpod.pods.models import to_wire
+from airflow_fastpod.pods.server_fields import drop_server_fields
 from airflow_fastpod.pods.templates import Template, TemplateCache
 from tests.support.pods import TYPICAL
 
@@ -31,13 +32,27 @@ def in_container(lines):
         codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
         f"---\n{CLEAN}---\n",
         f"# Source: chart\n---\n# nothing\n---\n{CLEAN}...\n",
+        CLEAN.encode("utf-32"),
         json.dumps(yaml.safe_load(CLEAN), indent="\t"),
         json.dumps(yaml.safe_load(CLEAN)).encode("utf-16"),
         CLEAN + "  priorityClassName:\n  hostAliases: ~\n  dnsConfig: ''\n  priority: null\n",
         CLEAN.replace("value: '1'", "value: 1").replace("'true'", "true").replace("'false'", "false"),
         CLEAN.replace("runAsUser: 50000", "runAsUser: '50000'").replace("readOnly: true", "readOnly: 'True'"),
     ],
-    ids=["bom", "crlf", "utf-16", "utf-16-be", "dashes", "helm", "json", "json-16", "nulls", "unquoted", "quoted"],
+    ids=[
+        "bom",
+        "crlf",
+        "utf-16",
+        "utf-16-be",
+        "dashes",
+        "helm",
+        "utf-32",
+        "json",
+        "json-16",
+        "nulls",
+        "unquoted",
+        "quoted",
+    ],
 )
 def test_file_as_people_save_it_reads_like_the_clean_one(content):
     assert read(content) == read(CLEAN) == yaml.safe_load(CLEAN)
@@ -63,7 +78,17 @@ def test_unquoted_text_stays_as_written(written):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("spec:\n\tcontainers: []\n", "line 2: not valid YAML"),
+        ("spec:\n\tcontainers: []\n", "line 2: not valid YAML.*indented with a tab"),
+        ("# zoë ééé\r\nspec:\r\n  a: b\r\n  \tcontainers: []\r\n", "line 4: not valid YAML.*indented with a tab"),
+        (in_container("image:\xa0x\ntty: true"), "not valid YAML.*line 4 has a no-break space"),
+        ("spec:\n  containers:\n  -\xa0name: base\n", "line 3 has a no-break space"),
+        (in_container("livenessProbe:\n  tcpSocket: {port: 2020-13-45}"), "line 5: .*port must be a number or a name"),
+        (in_container("livenessProbe:\n  tcpSocket: {port: !!bool hunter2}"), "line 5: .*port must be a number"),
+        (in_container("ports:\n- containerPort: " + "9" * 5000), "line 5: .*containerPort must be a whole number"),
+        (
+            "x-0: &a0 {}\n" + "".join(f"x-{n + 1}: &a{n + 1} {{<<: *a{n}}}\n" for n in range(700)) + "metadata: *a700",
+            "line [0-9]+: (too many << merges|its anchors expand)",
+        ),
         (in_container("env:\n- name: A\n  value: 'hunter2\nimage: x"), "not valid YAML.*from line 6"),
         ("- a\n- b\n", "line 1: not a pod"),
         ("just words", "line 1: not a pod"),
@@ -89,7 +114,7 @@ def test_unquoted_text_stays_as_written(written):
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "bytes",
 )
-def test_fault_names_file_line_and_cause_but_no_value(content, message):
+def test_error_names_file_line_and_cause_but_no_value(content, message):
     with pytest.raises(TemplateError, match=f"^Pod template pod.yaml.*{message}") as caught:
         read(content)
     assert "hunter2" not in str(caught.value)
@@ -101,6 +126,31 @@ def test_misspelt_field_gets_the_nearest_name():
         "line 4: spec.containers[0].Image is not a pod field, and is ignored. Did you mean 'image'?",
         "line 5: spec.containers[0].resorces is not a pod field, and is ignored. Did you mean 'resources'?",
     ]
+
+
+def test_46_a_field_indented_with_no_break_spaces_is_named():
+    (warning,) = Template.parse("pod.yaml", "metadata:\n\xa0\xa0name: x\n".encode()).warnings
+    assert "line 2 has a no-break space" in warning
+
+
+def test_36_what_an_author_may_set_stays_unless_the_pod_was_saved_from_a_cluster():
+    written = {
+        "metadata": {"labels": {"team": "a", "map_index": "3"}, "finalizers": ["example.com/x"]},
+        "spec": {"nodeName": "node-1", "activeDeadlineSeconds": 1, "containers": [{"name": "base"}]},
+    }
+    assert read(json.dumps(written)) == written
+    written["metadata"]["resourceVersion"] = "7"
+    assert read(json.dumps(written)) == {
+        "metadata": {"labels": {"team": "a"}},
+        "spec": {"containers": [{"name": "base"}]},
+    }
+
+
+def test_36_dropping_server_fields_leaves_shared_parts_alone():
+    metadata = {"name": "a", "resourceVersion": "7"}
+    pod = {"metadata": metadata, "status": {"phase": "Running"}}
+    assert drop_server_fields(pod) == ["metadata.resourceVersion", "status"]
+    assert (pod, metadata) == ({"metadata": {"name": "a"}}, {"name": "a", "resourceVersion": "7"})
 
 
 def test_files_that_are_refused_unread(tmp_path):
@@ -133,7 +183,7 @@ def test_edited_and_swapped_files_are_used_within_a_second_and_parsed_once(tmp_p
     assert len(warnings) == 2
 
 
-def test_mended_file_is_used_at_once(tmp_path):
+def test_fixed_file_is_used_at_once(tmp_path):
     cache, path = TemplateCache(print, lambda: 0), tmp_path / "pod.yaml"
     path.write_text("metadata: {name: ")
     with pytest.raises(TemplateError):
