@@ -12,7 +12,7 @@ from airflow_fastpod.errors import suggest
 from airflow_fastpod.pods.yaml_file import NULL_TAG, YamlFile
 from airflow_fastpod.redaction import explain
 
-_EXPECTED = {"int": "a whole number", "bool": "true or false", "object": "a number or a name"}
+_EXPECTED = {"int": "a whole number", "bool": "true or false", "datetime": "a time", "object": "a number or a name"}
 _MAX_WARNINGS = 50  # finding the nearest name is slow
 
 
@@ -82,6 +82,7 @@ class PodReader:
         readers: dict[str, Any] = {
             "int": self._yaml.construct_yaml_int,
             "bool": self._yaml.construct_yaml_bool,
+            "datetime": self._yaml.construct_yaml_timestamp,
             "object": lambda node: self._yaml.construct_object(node, deep=True),
         }
         try:
