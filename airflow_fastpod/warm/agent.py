@@ -73,7 +73,8 @@ def import_modules(further: list[str]) -> Any:
             importlib.import_module(name, "airflow")
     with contextlib.suppress(Exception):
         hasattr(airflow.sdk.task, "python")  # discovers the providers
-        supervisor.Client(base_url="http://localhost", token="").close()  # caches the CA bundle; sends nothing
+    with contextlib.suppress(Exception):
+        load_certificates()
     for name in further:
         try:
             importlib.import_module(name)
@@ -84,6 +85,19 @@ def import_modules(further: list[str]) -> Any:
     gc.freeze()  # or each fork's first collection would copy all of these pages
     gc.enable()
     return supervisor
+
+
+def load_certificates() -> None:
+    """Make an API client, which caches its TLS context for later ones. It sends nothing."""
+    import structlog
+
+    api: Any = sys.modules["airflow.sdk.api.client"]
+    # A logger keeps the format in which it was first used, and the worker has not chosen its format yet.
+    log, api.log = api.log, structlog.ReturnLogger()
+    try:
+        api.Client(base_url="http://localhost", token="").close()
+    finally:
+        api.log = log
 
 
 def peek(claim_file: int) -> str:
