@@ -1,4 +1,4 @@
-"""Errors whose message is meant for the user, and holds no secret."""
+"""Errors whose messages are written for users and hold no secrets."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 
 class FastPodError(Exception):
-    """Commands print these without a traceback."""
+    """The base of our errors. Commands print its message without a traceback."""
 
 
 class ConfigError(FastPodError, ValueError):
@@ -25,8 +25,8 @@ class TemplateError(PodBuildError):
         super().__init__(f"Pod template {path}{f', line {line}' if line else ''}: {cause}")
 
 
-def suggest(name: str, known: Iterable[str], likeness: float = 0.6) -> str:
-    """A sentence that offers the known name nearest to `name`, or nothing if none is near."""
+def suggest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """Return " Did you mean ...?" with the known name closest to `name`, or empty text if none is close."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=likeness)
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=cutoff)
     return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""

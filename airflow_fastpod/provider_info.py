@@ -1,4 +1,4 @@
-"""The provider's declaration. Airflow loads it while it is still importing itself, so it imports no Airflow."""
+"""Declares the provider to Airflow, which loads this while importing itself. So it must not import Airflow."""
 
 from __future__ import annotations
 

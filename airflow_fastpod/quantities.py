@@ -1,4 +1,4 @@
-"""Kubernetes quantities, compared by value.
+"""Parses and formats Kubernetes quantities, such as 500m and 1Gi.
 
 The client library has a parser too, but importing it would double the launcher's memory.
 """
@@ -19,7 +19,7 @@ _QUANTITY = re.compile(r"([+-]?(?:\d{1,30}\.?\d{0,30}|\.\d{1,30}))(?:[eE]([+-]?\
 
 @lru_cache(maxsize=4096)
 def millis(quantity: str | float) -> int:
-    """The quantity in thousandths, rounded up as the API server does."""
+    """Return the quantity in thousandths of its unit, rounded up as the API server does. Raises ValueError."""
     match = _QUANTITY.fullmatch(str(quantity).strip())
     if not match or (match[2] is None and match[3] not in _SUFFIXES):
         raise ValueError(f"{quantity!r} is not a Kubernetes quantity, such as 500m, 2 or 1Gi")
@@ -28,7 +28,7 @@ def millis(quantity: str | float) -> int:
 
 
 def describe(resource: str, amount: int) -> str:
-    """An amount in thousandths, written as people write that resource."""
+    """Format an amount, given in thousandths, in the usual units of that resource."""
     if amount and (resource in ("memory", "ephemeral-storage") or resource.startswith("hugepages-")):
         for suffix in ("Ti", "Gi", "Mi", "Ki"):
             if amount >= _SUFFIXES[suffix] * 1000:

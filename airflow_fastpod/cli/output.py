@@ -1,4 +1,4 @@
-"""Printing for people and for programs."""
+"""Prints the commands' tables, text and JSON."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def console(*, stderr: bool = False) -> Console:
-    """Brackets and colons in users' text stay text. A pipe gets wide lines, so that `grep` finds whole rows."""
+    """Return a console that interprets no markup. Piped output is wide, so that `grep` finds whole rows."""
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else 160
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
 
@@ -41,7 +41,7 @@ def print_json(document: Any) -> None:
 
 @contextlib.contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """Airflow logs to stdout, and DAG files print to it. Neither may get into our own output."""
+    """Send stdout to stderr for a while, to keep Airflow's logs and DAG files' prints out of our output."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

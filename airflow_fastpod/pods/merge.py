@@ -19,7 +19,7 @@ _APPENDED_IN_CONTAINERS = ("volume_mounts", "env", "env_from", "ports", "volume_
 
 
 def reconcile_pods(base: V1Pod, client: V1Pod | None, *, inplace: bool = False) -> V1Pod:
-    """Lay `client` over `base`, with the same result as `PodGenerator.reconcile_pods`.
+    """Merge `client` into `base`, with the same result as `PodGenerator.reconcile_pods`.
 
     `base` is never changed, and the result shares nothing with it. `client` is left alone too, unless
     `inplace` is true: then it becomes the result.
@@ -29,14 +29,14 @@ def reconcile_pods(base: V1Pod, client: V1Pod | None, *, inplace: bool = False) 
 
 
 def merge_into(base: V1Pod, client: V1Pod | None) -> V1Pod:
-    """Complete `client` from `base`, and return it. `base` is only read, but the result shares its parts."""
+    """Fill in `client` from `base`, and return it. `base` is only read, but the result shares its parts."""
     if client is None:
         return base
     if base.spec and client.spec:
         _merge_spec(base.spec, client.spec)
     if base.metadata and client.metadata:
         _merge_metadata(base.metadata, client.metadata)
-    _fill_gaps(base, client)
+    _inherit_unset_fields(base, client)
     return client
 
 
@@ -44,7 +44,7 @@ def _merge_metadata(base: Any, client: Any) -> None:
     for name in ("labels", "annotations"):
         if (inherited := getattr(base, name)) and (own := getattr(client, name)):
             setattr(client, name, {**inherited, **own})
-    _fill_gaps(base, client)
+    _inherit_unset_fields(base, client)
 
 
 def _merge_spec(base: Any, client: Any) -> None:
@@ -55,13 +55,13 @@ def _merge_spec(base: Any, client: Any) -> None:
     else:
         _append(base, client, "init_containers")
     _append(base, client, "volumes")
-    _fill_gaps(base, client)
+    _inherit_unset_fields(base, client)
 
 
 def _merge_by_name(inherited: list[Any], own: list[Any]) -> list[Any]:
     own_by_name = {container.name: container for container in own}
     inherited_names = {container.name for container in inherited}
-    # Copied, because two inherited containers may have one name, and so one partner.
+    # Copied, because two inherited containers may have one name, and so match the same override.
     merged = [_merge_container(container, clone(own_by_name.get(container.name))) for container in inherited]
     return merged + [container for container in own if container.name not in inherited_names]
 
@@ -73,7 +73,7 @@ def _merge_container(base: Any, client: Any) -> Any:
     client = compat.shallow_copy(client)
     for name in _APPENDED_IN_CONTAINERS:
         _append(base, client, name)
-    _fill_gaps(base, client)
+    _inherit_unset_fields(base, client)
     return client
 
 
@@ -82,7 +82,7 @@ def _append(base: Any, client: Any, name: str) -> None:
         setattr(client, name, inherited + own)
 
 
-def _fill_gaps(base: Any, client: Any) -> None:
+def _inherit_unset_fields(base: Any, client: Any) -> None:
     names = compat.stored_fields(base.__class__)
     own = client.__dict__
     for key, inherited in base.__dict__.items():

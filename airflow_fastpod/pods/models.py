@@ -1,4 +1,4 @@
-"""Quick copies and wire forms of the Kubernetes client's models."""
+"""Copies the Kubernetes client's models, and converts them to wire form: the JSON-like data that the API takes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _NOTHING_KNOWN: Mapping[int, Any] = {}
 
 
 def clone(value: T) -> T:
-    """A deep copy, several times quicker than `copy.deepcopy`."""
+    """Return a deep copy, several times quicker than `copy.deepcopy`."""
     original: Any = value
     kind: Any = type(original)
     result: Any
@@ -38,7 +38,7 @@ def clone(value: T) -> T:
 
 
 def to_wire(value: Any, known: Mapping[int, Any] = _NOTHING_KNOWN) -> Any:
-    """What the client would send for `value`. `known` has ready answers by `id`, which the result shares."""
+    """Return what the client would send for `value`. Parts whose `id` is in `known` are taken from it, not copied."""
     kind: Any = type(value)
     if kind in _SCALARS:
         return value
@@ -59,7 +59,7 @@ def to_wire(value: Any, known: Mapping[int, Any] = _NOTHING_KNOWN) -> Any:
 
 
 def wire_forms(model: Any) -> dict[int, Any]:
-    """The wire form of each model inside `model`, by `id`. Valid while `model` lives and is not written to."""
+    """Return the wire form of each model inside `model`, by `id`. It is valid while `model` lives unchanged."""
     known: dict[int, Any] = {}
 
     def visit(value: Any) -> None:

@@ -1,4 +1,4 @@
-"""Proves at start-up that the in-place merge still equals the installed provider's."""
+"""Checks at start-up that the in-place merge gives the same pods as the installed provider."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Difference(NamedTuple):
 
 
 def differences(stock_side: Any, our_side: Any, path: str = "") -> Iterator[Difference]:
-    """Where two pods in wire form differ, our own keys aside."""
+    """Yield the places where two pods in wire form differ, ignoring the airflow-fastpod/ keys."""
     if isinstance(stock_side, dict) and isinstance(our_side, dict):
         for key in {**stock_side, **our_side}:
             if not key.startswith(OUR_PREFIX):
@@ -40,7 +40,7 @@ def differences(stock_side: Any, our_side: Any, path: str = "") -> Iterator[Diff
 
 
 def merge_mismatch() -> str | None:
-    """What differs from the provider on a few pods that touch every merge rule, or None."""
+    """Build sample pods that use every merge rule. Return the fields that differ from the provider's, or None."""
     identity = identity_of(TaskName("self_check", "task", "run:1", 1, 0), ["arg"], "1")
     builder = PodBuilder(Defaults("default", "image", None), Options(), TemplateCache(warn=print))
     try:
@@ -57,7 +57,7 @@ def merge_mismatch() -> str | None:
 
 
 def _sample(word: str, number: int) -> Wire:
-    """A pod with a value in each kind of field. With "" and 0, every scalar is one that loses a merge."""
+    """Return a pod with each kind of field set. Given "" and 0, its values are those that a merge ignores."""
 
     def container(name: str) -> Wire:
         return {

@@ -1,4 +1,4 @@
-"""A pod's shape: a hash of what quotas and schedulers look at. Pods of one shape are refused alike."""
+"""A pod's shape is a hash of the fields that quotas and schedulers read, so it predicts whether they refuse a pod."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def shape_of(pod: Wire) -> str:
 
 
 def is_placed_alone(pod: Wire) -> bool:
-    """False if other pods have a say in where this one may run, so that one verdict predicts no other."""
+    """Return False if pod affinity or spread rules apply, since pods of one shape may then be scheduled differently."""
     affinity = pod["spec"].get("affinity") or {}
     rules = [*(affinity.get("podAffinity") or {}).values(), *(affinity.get("podAntiAffinity") or {}).values()]
     return not (any(rules) or pod["spec"].get("topologySpreadConstraints"))
@@ -61,8 +61,8 @@ def _container(container: Wire) -> Any:
     return _resources(container), container.get("restartPolicy"), host_ports
 
 
-def _resources(holder: Wire) -> Any:
-    resources = holder.get("resources") or {}
+def _resources(pod_or_container: Wire) -> Any:
+    resources = pod_or_container.get("resources") or {}
     amounts = [
         {name: _by_value(amount) for name, amount in (resources.get(side) or {}).items()}
         for side in ("requests", "limits")

@@ -1,4 +1,4 @@
-"""The immutable path: a pod built by the provider's own code."""
+"""Builds a pod with the provider's own code, for `inplace_merge = False` and for comparisons."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def construct(
     *,
     hook: bool = False,
 ) -> V1Pod:
-    """The result shares parts with `template`, so pass a private one if it will be written to."""
+    """Return the pod. It shares parts with `template`, so pass a copy if the pod will be changed."""
     return PodGenerator.construct_pod(
         **identity.task._asdict(),
         pod_id=identity.name,

@@ -1,4 +1,4 @@
-"""Places where a pod_override does not do what it seems to say, with stock as with us."""
+"""Finds parts of a pod_override that do not have the effect that they seem to have, in stock as well."""
 
 from __future__ import annotations
 
@@ -12,14 +12,16 @@ _APPENDED = {"env", "envFrom", "ports", "volumeMounts", "volumeDevices", "volume
 
 
 def override_surprises(template: Wire, override: Wire, pod: Wire) -> Iterator[tuple[str, str]]:
-    """Each surprise, and how to mend it. `pod` is the result of the merge."""
+    """Yield each problem and its fix. `pod` is the result of the merge."""
     inherited, own = template.get("spec") or {}, override.get("spec") or {}
     yield from _lost_values("metadata", template.get("metadata") or {}, override.get("metadata") or {})
     yield from _lost_values("spec", inherited, own)
-    partners = inherited.get("containers") or [{}]
-    for index, (partner, container) in enumerate(zip(partners, own.get("containers") or (), strict=False)):
-        yield from _lost_values(f"spec.containers[{index}]", partner, container)
-        name = partner["name"] if index else "base"
+    template_containers = inherited.get("containers") or [{}]
+    for index, (merged_into, container) in enumerate(
+        zip(template_containers, own.get("containers") or (), strict=False)
+    ):
+        yield from _lost_values(f"spec.containers[{index}]", merged_into, container)
+        name = merged_into["name"] if index else "base"
         if container["name"] not in (name, ""):
             yield (
                 f"containers pair by position, so pod_override's {container['name']!r} is merged into "
@@ -31,9 +33,9 @@ def override_surprises(template: Wire, override: Wire, pod: Wire) -> Iterator[tu
         yield from _lost_values(
             f"spec.initContainers[{container['name']}]", by_name.get(container["name"], {}), container
         )
-    yield from _clashes("volume", pod["spec"].get("volumes"), "name")
+    yield from _duplicates("volume", pod["spec"].get("volumes"), "name")
     for container in pod["spec"]["containers"]:
-        yield from _clashes(
+        yield from _duplicates(
             f"in container {container['name']!r}, mount path", container.get("volumeMounts"), "mountPath"
         )
 
@@ -50,7 +52,7 @@ def _lost_values(place: str, inherited: Wire, own: Wire) -> Iterator[tuple[str, 
             )
 
 
-def _clashes(kind: str, items: list[Wire] | None, key: str) -> Iterator[tuple[str, str]]:
+def _duplicates(kind: str, items: list[Wire] | None, key: str) -> Iterator[tuple[str, str]]:
     for name, count in Counter(item.get(key) for item in items or ()).items():
         if count > 1:
             yield f"{kind} {name!r} is listed twice, because lists are appended, not merged", "give it another name"

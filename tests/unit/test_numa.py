@@ -137,7 +137,7 @@ def test_pod_is_classified_after_the_hook():
     assert "schedulerName" not in build(pod_builder, PINNED)["spec"]
 
 
-def test_task_that_cannot_have_it_is_told_which_container_and_how_to_mend_it():
+def test_task_that_cannot_have_it_is_told_which_container_and_how_to_fix_it():
     with pytest.raises(PodBuildError) as caught:
         build(builder(HEAVY, numa_profile="nri"), {**PINNED, "fastpod": {"numa": True}})
     assert "init container 'fetch-dags' has no cpu limit: give it one, equal to its request" in str(caught.value)

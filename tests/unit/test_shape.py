@@ -71,6 +71,6 @@ def test_quantities(text, value):
 
 
 @pytest.mark.parametrize("text", ["", "1GB", "1ki", "Gi", "1e999999999", "1 Gi"])
-def test_what_is_no_quantity(text):
+def test_invalid_quantities(text):
     with pytest.raises(ValueError, match="not a Kubernetes quantity"):
         millis(text)
