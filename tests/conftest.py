@@ -23,3 +23,19 @@ settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.support.fixtures"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--mysql", action="store_true", help="give the executor a MySQL database in place of PostgreSQL")
+
+
+def pytest_configure(config):
+    if config.getoption("mysql"):  # Airflow chooses this by itself only if it knows the database at import
+        os.environ["AIRFLOW__DATABASE__SQL_ENGINE_COLLATION_FOR_IDS"] = "utf8mb3_bin"
+
+
+def pytest_runtest_setup(item):
+    if item.config.getoption("mysql") and "postgres" in item.fixturenames:
+        pytest.skip("needs PostgreSQL")
+    if item.path.parent.name == "unit" and "workspace" in item.fixturenames:
+        pytest.fail("tests/unit runs without servers; move this test to tests/cluster")

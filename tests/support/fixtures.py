@@ -41,15 +41,23 @@ def new_database(postgres):
 
 
 @pytest.fixture(scope="session")
-def database(postgres):
+def database(request, workspace):
     """The database of this process's own Airflow."""
     from airflow import settings
+    from airflow.utils.db import initdb
 
-    url = new_database(postgres)
+    if on_mysql := request.config.getoption("mysql"):
+        from tests.support import mysql, rig
+
+        url, rig.query = mysql.start(workspace), mysql.query
+    else:
+        url = new_database(request.getfixturevalue("postgres"))
     os.environ["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] = url.replace("postgresql:", "postgresql+psycopg2:")
     settings.dispose_orm()
     settings.configure_vars()
     settings.configure_orm()
+    if on_mysql:
+        initdb()
     return url
 
 

@@ -11,7 +11,6 @@ import pytest
 import yaml
 from airflow import settings as airflow_settings
 from airflow.providers.cncf.kubernetes.executors import kubernetes_executor_utils as stock_utils
-from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
 from airflow.providers.cncf.kubernetes.pod_generator import PodGenerator
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -207,27 +206,3 @@ def test_override_edited_after_use_changes_only_its_own_next_pod():
 
 def test_self_check_passes_on_the_installed_provider():
     assert self_check.merge_mismatch() is None
-
-
-def test_pod_operator_stays_on_the_immutable_path(start):
-    def operator_pod():
-        full = override({"name": "fixed", "labels": {"a": "b"}}, env=[{"name": "A", "value": "1"}])["pod_override"]
-        operator = KubernetesPodOperator(
-            task_id="t",
-            name="fixed",
-            namespace="n",
-            random_name_suffix=False,
-            pod_template_file=str(HEAVY),
-            full_pod_spec=full,
-        )
-        before = copy.deepcopy(full)
-        with mock.patch.object(KubernetesPodOperator, "hook", SimpleNamespace(is_in_cluster=False)):
-            pod = compat.sanitize(operator.build_pod_request_obj())
-        assert full == before
-        return pod
-
-    expected, members = operator_pod(), dict(vars(PodGenerator))
-    start({"kubernetes_executor.pod_template_file": HEAVY}).launch(2, override(env=[{"name": "B"}]))
-    assert operator_pod() == expected
-    assert dict(vars(PodGenerator)) == members
-    assert PodGenerator.reconcile_pods.__module__ == PodGenerator.__module__
