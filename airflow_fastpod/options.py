@@ -1,4 +1,4 @@
-"""The `[fastpod]` options. This one declaration feeds the parser, Airflow's config list and the manual."""
+"""The `[fastpod]` options. Airflow's config list and the manual's table are generated from this declaration."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ _DNS_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 T = TypeVar("T")
 
 
-def _option(default: T, description: str, *, choices: tuple[str, ...] = (), least: int = 0) -> T:
-    return field(default=default, metadata={"description": description, "choices": choices, "least": least})
+def _option(default: T, description: str, *, choices: tuple[str, ...] = (), minimum: int = 0) -> T:
+    return field(default=default, metadata={"description": description, "choices": choices, "minimum": minimum})
 
 
 @dataclass(frozen=True)
@@ -30,26 +30,26 @@ class Options:
     inplace_merge: bool = _option(
         True,
         "Build pods in place from a cached template. False builds each pod with the provider's own "
-        "immutable code; all else stays.",
+        "code, which is slower, and changes nothing else.",
     )
     max_concurrent_requests: int = _option(
-        64, "Most calls in flight to the API server. Shrinks by itself while the server answers 429.", least=1
+        64, "The most calls in flight to the API server. Fewer are made while the server answers 429.", minimum=1
     )
     max_requests_per_second: float = _option(
-        0.0, "Most creates, deletes and patches a second, for shared control planes. 0 means no cap."
+        0.0, "The most creates, deletes and patches a second, for shared control planes. 0 means no cap."
     )
     resync_period: float = _option(
-        300.0, "Seconds between full comparisons of slots, pods and task rows. 0 turns them off."
+        300.0, "Seconds between resyncs, which compare all slots, pods and task instances. 0 turns them off."
     )
     skip_completed: bool = _option(True, "Remember finished pods, and drop further events for them.")
     wait_for_quota: bool = _option(
         True,
-        "Hold a task whose pod a full ResourceQuota refuses, with its look-alikes, until there is room. "
+        "When a full ResourceQuota refuses a pod, hold all pods of the same shape until there is room. "
         "False lets [kubernetes_executor] task_publish_max_retries decide, as stock does.",
     )
     max_unschedulable_per_shape: int = _option(
         0,
-        "Hold a pod's look-alikes while this many of them are marked Unschedulable. 0 means no cap, "
+        "Hold further pods of a shape while this many are marked Unschedulable. 0 means no cap, "
         "which is what autoscalers need.",
     )
     sidecar_grace_period: float = _option(10.0, "Seconds that sidecars may outlive the task's container.")
@@ -78,10 +78,10 @@ class Options:
     warm_pod_max_tasks: int = _option(
         1,
         "Tasks that one warm pod may run, one after another and all of one DAG. 1 keeps a fresh pod for every task.",
-        least=1,
+        minimum=1,
     )
     warm_pod_lifetime: float = _option(
-        600.0, "Seconds after which a warm pod takes no further task, and is replaced.", least=1
+        600.0, "Seconds after which a warm pod takes no further task, and is replaced.", minimum=1
     )
     warm_pod_imports: tuple[str, ...] = _option(
         (), "Further modules that a warm pod imports before it has a task, separated by commas, such as pandas."
@@ -89,10 +89,10 @@ class Options:
 
     @classmethod
     def read(cls, lookup: Callable[[str], str | None]) -> Options:
-        """Parse the text that `lookup` gives for each option's name. Empty text means the default."""
+        """Parse the text that `lookup` returns for each option. Empty text means the default. Raises ConfigError."""
         values = {}
         for option in fields(cls):
-            # Airflow's parser leaves inline comments and quotes in the value.
+            # Airflow leaves inline comments and quotes in the value. Its typed getters refuse those, and yes and on.
             text = re.sub(r"(^|\s)[#;].*", "", lookup(option.name) or "").strip().strip("\"'")
             if text:
                 values[option.name] = _parse(option.name, text, type(option.default), option.metadata)
@@ -114,10 +114,10 @@ def _parse(name: str, text: str, kind: type, rules: Mapping[str, Any]) -> Any:
     elif kind is str:
         value, allowed = lowered if _DNS_NAME.fullmatch(lowered) else None, "letters, digits, '-' and '.'"
     else:
-        allowed = f"a {'whole ' if kind is int else ''}number, {rules['least']} or more"
+        allowed = f"a {'whole ' if kind is int else ''}number, {rules['minimum']} or more"
         try:
             number = kind(text)
-            value = number if math.isfinite(number) and number >= rules["least"] else None
+            value = number if math.isfinite(number) and number >= rules["minimum"] else None
         except (ValueError, OverflowError):
             pass
     if value is None:

@@ -25,7 +25,7 @@ jobs:
   matrix:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 90
     strategy:
       fail-fast: false
       matrix:
@@ -39,3 +39,5 @@ jobs:
       - run: tox -f "py${PYTHON/./}"
         env:
           PYTHON: ${{ matrix.python }}
+      - run: tox -e mysql
+        if: matrix.python == '3.11'
