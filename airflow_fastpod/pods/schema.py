@@ -49,10 +49,10 @@ class PodReader:
 
     def _model(self, node: yaml.Node, model_class: Any, where: str) -> Any:
         attributes = {wire_name: attribute for attribute, wire_name in model_class.attribute_map.items()}
-        fields = {}
+        fields: dict[str, Any] = {}
         for name, (key, value) in self._entries(node, where).items():
             place = f"{where}.{name}".lstrip(".")
-            attribute = attributes.get(name, name if compat.PYDANTIC_MODELS else None)
+            attribute = attributes.get(name, name if compat.PYDANTIC_MODELS else "")
             if declared := model_class.openapi_types.get(attribute):
                 # Helm writes null, or "", for a value that is not set.
                 if value.tag != NULL_TAG and (value.value != "" or declared == "str"):

@@ -30,7 +30,9 @@ def cluster(workspace):
 def postgres(workspace, cluster):
     server = Postgres(workspace)
     query(server.url(), "CREATE DATABASE migrated")
-    Installation(workspace, cluster, server.url("migrated"), "default").run_commands(["db", "migrate"])
+    airflow = Installation(workspace, cluster, server.url("migrated"), "default")
+    airflow.environment.pop("COVERAGE_PROCESS_CONFIG", None)  # tracing would only slow it down
+    airflow.run_commands(["db", "migrate"])
     return server
 
 

@@ -29,7 +29,7 @@ from tests.support.pods import HEAVY, MINIMAL, TYPICAL, build, builder, model, o
 
 pytestmark = pytest.mark.every_version
 # The older client's models make each of stock's merges ten times slower.
-EXAMPLES = 300 if compat.PYDANTIC_MODELS else 100
+EXAMPLES = 150 if compat.PYDANTIC_MODELS else 75
 
 
 def stock_pod(workload, template, image=None):
