@@ -20,7 +20,7 @@ from airflow_fastpod.errors import FastPodError
 PACKAGES = ("kubernetes-server==1.34.3", "etcd==3.4.16", "postgresql==17.10")
 _CLIENT_PACKAGES = ("kubernetes-client==1.34.3",)
 # conda-forge has no containerd. The versions are those of the machine's release.
-_RUNTIME_PACKAGES = ("containerd", "runc", "containernetworking-plugins", "busybox-static")
+_RUNTIME_PACKAGES = ("containerd", "runc", "containernetworking-plugins", "busybox-static", "dumb-init")
 
 
 def locate(program: str) -> Path:
@@ -37,7 +37,7 @@ def conda_prefix(packages: tuple[str, ...]) -> Path:
 
 
 def container_runtime() -> Path:
-    """Return the folder into which containerd, runc, the CNI plugins and busybox are unpacked. None is installed."""
+    """Return the folder into which the container runtime's packages are unpacked. None is installed."""
     return _fetch(_RUNTIME_PACKAGES, "apt's sources", _unpack_from_apt)
 
 

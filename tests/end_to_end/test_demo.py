@@ -2,25 +2,51 @@ import os
 import re
 import signal
 import subprocess
+import sys
+from pathlib import Path
 
 import psutil
 import urllib3
 
 from airflow_fastpod.sandbox.processes import clean_environment
 from tests.support.commands import BIN, run
+from tests.support.rig import wait_for
 
-FAILING_DAG = """
+OWN_DAGS = """
+import os
 from airflow.sdk import dag, task
 
 @dag(schedule="@daily")
 def mine():
     @task
     def broken():
-        raise ValueError("[bold]not markup[/bold]")
+        seen = [os.environ[name] for name in ("FROM_TEMPLATE", "FROM_HOOK", "AIRFLOW__CORE__PARALLELISM")]
+        raise ValueError(f"[bold]not markup[/bold] {seen}")
 
     broken()
 
-mine()
+@dag(schedule=None)
+def not_chosen():
+    task(task_id="never")(print)()
+
+mine(), not_chosen()
+"""
+TEMPLATE = """
+spec:
+  restartPolicy: Never
+  nodeSelector: {pool: workers}
+  containers:
+  - name: base
+    image: my-airflow:1
+    env:
+    - {name: FROM_TEMPLATE, value: template}
+    - {name: AIRFLOW__CORE__EXECUTION_API_SERVER_URL, value: "http://127.0.0.1:1/execution/"}
+"""
+LOCAL_SETTINGS = """
+from kubernetes.client import V1EnvVar
+
+def pod_mutation_hook(pod):
+    pod.spec.containers[0].env.append(V1EnvVar(name="FROM_HOOK", value=pod.metadata.namespace))
 """
 
 
@@ -33,19 +59,39 @@ def test_demo_runs_the_examples_to_success():
     assert "pod waiting: The task's pod waits in namespace airflow: exceeded quota" in result.stdout
 
 
-def test_own_dags_a_kept_ui_and_ctrl_c(tmp_path):
+def test_rehearsal_with_a_kept_sandbox_and_ctrl_c(tmp_path):
     (tmp_path / "dags").mkdir()
-    (tmp_path / "dags" / "mine.py").write_text(FAILING_DAG)
-    command = [BIN / "fastpod", "demo", "--dags", tmp_path / "dags", "--keep"]
-    with subprocess.Popen(command, env=clean_environment(), stdout=subprocess.PIPE, text=True) as demo:
+    (tmp_path / "dags" / "mine.py").write_text(OWN_DAGS)
+    (tmp_path / "dags" / "unrelated.py").write_text("from airflow.sdk import dag, no_such_name")
+    (tmp_path / "worker.yaml").write_text(TEMPLATE, encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "policies.py").write_text(LOCAL_SETTINGS)
+    command = [BIN / "fastpod", "demo", "--dags=dags", "--dag=mine", "--keep"]
+    command += ["--template=worker.yaml", "--local-settings=policies.py"]
+    command += ["--set=core.parallelism=7", "--set=kubernetes_executor.namespace=etl"]
+    with subprocess.Popen(command, cwd=tmp_path, env=clean_environment(), stdout=subprocess.PIPE, text=True) as demo:
         try:
             printed = ""
             while "Press Ctrl-C" not in printed and (line := demo.stdout.readline()):
                 printed += line
-            assert "mine.broken raised ValueError: [bold]not markup[/bold]" in printed
+            assert "mine.broken raised ValueError: [bold]not markup[/bold] ['template', 'etl', '7']" in printed
+            assert "not_chosen" not in printed
+            assert "own values for the template's AIRFLOW__CORE__EXECUTION_API_SERVER_URL." in printed
+            assert list(Path(re.search(r"and the rest: (.+)", printed)[1]).glob("airflow-scheduler-*.log"))
+            script = (
+                re.search(r"source .+", printed)[0]
+                + "; kubectl get roles -o name; echo ${AIRFLOW__A__B-unset}; airflow dags list-runs mine -o plain"
+            )
+            shell = subprocess.run(
+                ["bash", "-ec", script],
+                env={**clean_environment(), "AIRFLOW__A__B": "c"},
+                capture_output=True,
+                text=True,
+                check=True,
+            )
+            assert re.match(r"\S+/pod-launcher\nunset\n.*mine +manual\S+ +failed", shell.stdout, re.DOTALL)
             assert urllib3.request("GET", re.search(r"http://\S+", printed)[0]).status == 200
             family = psutil.Process(demo.pid).children(recursive=True)
-            folders = {member.cwd() for member in psutil.Process(demo.pid).children()}
+            folders = {member.cwd() for member in psutil.Process(demo.pid).children()} - {str(tmp_path)}
             sockets = [item for member in family if member.is_running() for item in member.net_connections()]
             assert {item.laddr.ip for item in sockets if item.status == "LISTEN"} == {"127.0.0.1"}
             demo.send_signal(signal.SIGINT)
@@ -59,3 +105,27 @@ def test_own_dags_a_kept_ui_and_ctrl_c(tmp_path):
 def test_folder_that_is_none():
     result = run("fastpod", "demo", "--dags", __file__)
     assert (result.returncode, result.stderr) == (2, f"fastpod: --dags: {__file__} is not a folder.\n")
+
+
+def test_template_is_checked_before_anything_starts(tmp_path):
+    (tmp_path / "worker.yaml").write_text("spec:\n  containers: [\n")
+    result = run("fastpod", "demo", "--template", tmp_path / "worker.yaml")
+    assert result.returncode == 2
+    assert result.stderr.startswith(f"fastpod: Pod template {tmp_path / 'worker.yaml'}, line 3: not valid YAML")
+
+
+def test_killed_sandbox_leaves_no_folder_and_no_grandchild():
+    script = """
+import time
+from airflow_fastpod.sandbox.processes import Workspace
+workspace = Workspace()
+shell = workspace.run("shell", ["sh", "-c", "sleep 600 & echo $!; wait"])
+print(workspace.folder, shell.wait_until(shell.log.read_text, "start").strip(), flush=True)
+time.sleep(600)
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True) as owner:
+        folder, pid = owner.stdout.readline().split()
+        grandchild = psutil.Process(int(pid))
+        owner.kill()
+    wait_for(lambda: not Path(folder).exists())
+    assert not [member for member in psutil.wait_procs([grandchild], 5)[1] if member.status() != psutil.STATUS_ZOMBIE]

@@ -30,9 +30,10 @@ def write_pause_image(archive: Path, busybox: Path) -> Path:
     return _write_image(archive, [PAUSE_IMAGE], layer, {"Cmd": ["/sleep", str(2**31 - 1)]})
 
 
-def write_worker_image(archive: Path, names: Iterable[str], environment: Mapping[str, str]) -> Path:
+def write_worker_image(archive: Path, dumb_init: Path, names: Iterable[str], environment: Mapping[str, str]) -> Path:
     """Write an image in which `python` is this Python, with these environment variables."""
-    layer = _tar({"etc/passwd": b"root:x:0:0::/tmp:/bin/sh\n", "etc/group": b"root:x:0:\n"}, folders=["tmp"])
+    accounts = {"etc/passwd": b"root:x:0:0::/tmp:/bin/sh\n", "etc/group": b"root:x:0:\n"}
+    layer = _tar({"dumb-init": dumb_init.read_bytes(), **accounts}, folders=["tmp"])
     variables = {
         "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin",
         "PYTHONPATH": os.pathsep.join(map(str, _python_path_variable())),
@@ -41,7 +42,9 @@ def write_worker_image(archive: Path, names: Iterable[str], environment: Mapping
         "LANG": "C.UTF-8",
         **environment,
     }
-    return _write_image(archive, names, layer, {"Env": [f"{name}={value}" for name, value in variables.items()]})
+    # As in Airflow's own image, dumb-init is PID 1, which decides how signals and exit codes get through.
+    settings = {"Entrypoint": ["/dumb-init", "--"], "Env": [f"{name}={value}" for name, value in variables.items()]}
+    return _write_image(archive, names, layer, settings)
 
 
 def worker_paths() -> set[Path]:

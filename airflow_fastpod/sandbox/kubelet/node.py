@@ -44,7 +44,9 @@ def start(workspace: Workspace, cluster: Cluster, worker: Worker, config: Mappin
     kubelet_config = configuration.write_kubelet(folder, port, cluster.kubelet_client_certificate, config)
     archives = [
         images.write_pause_image(folder / "pause.tar", runtime / "bin/busybox"),
-        images.write_worker_image(folder / "worker.tar", worker.image_names, worker.environment),
+        images.write_worker_image(
+            folder / "worker.tar", runtime / "usr/bin/dumb-init", worker.image_names, worker.environment
+        ),
     ]
     plan = Plan(
         cgroups=_create_cgroups(workspace),

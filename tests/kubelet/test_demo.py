@@ -1,0 +1,133 @@
+"""`fastpod demo --node kubelet`: it runs the examples, is sealed, and leaves nothing behind."""
+
+import contextlib
+import json
+import re
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+import urllib3
+
+from airflow_fastpod.sandbox.kubelet import cgroups
+from airflow_fastpod.sandbox.processes import clean_environment
+from tests.kubelet.site import wait_for
+from tests.support.commands import BIN
+
+SYSCTLS = (
+    "kernel/panic",
+    "kernel/panic_on_oops",
+    "kernel/keys/root_maxkeys",
+    "vm/overcommit_memory",
+    "net/ipv4/ip_forward",
+)
+
+
+def machine_settings():
+    return {
+        "sysctls": [Path("/proc/sys", name).read_text() for name in SYSCTLS],
+        "mounts": Path("/proc/self/mounts").read_text(),
+        "interfaces": socket.if_nameindex(),
+        "hostname": socket.gethostname(),
+    }
+
+
+class Demo:
+    def __init__(self, process):
+        self.process, self.printed = process, ""
+
+    def read_until(self, words):
+        while words not in self.printed:
+            line = self.process.stdout.readline()
+            assert line, self.printed
+            self.printed += line
+
+    def shell(self, script):
+        source = re.search(r"source \S+", self.printed)[0]
+        return subprocess.run(["bash", "-ec", f"{source}; {script}"], capture_output=True, text=True, check=True).stdout
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def kubelet(self):
+        return next(process for process in self.descendants() if process.name() == "kubelet")
+
+
+@contextlib.contextmanager
+def kept_demo(*arguments):
+    command = [BIN / "fastpod", "demo", "--node", "kubelet", "--keep", *arguments]
+    with subprocess.Popen(command, env=clean_environment(), stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield Demo(process)
+        finally:
+            process.terminate()
+
+
+def stop_and_check_that_nothing_is_left(demo, number):
+    (cgroup_name,) = set(re.findall(r"/(fastpod-\w+)", Path(f"/proc/{demo.kubelet().pid}/cgroup").read_text()))
+    folders = [hierarchy.folder / cgroup_name for hierarchy in cgroups.own_hierarchies()]
+    assert all(folder.is_dir() for folder in folders)  # below our own cgroups
+    folders += [Path(path) for path in re.findall(r"/\S*/fastpod-\w+", demo.printed)]
+    processes = demo.descendants()
+    demo.process.send_signal(number)
+    demo.process.wait(60)
+    wait_for(lambda: not any(folder.exists() for folder in folders), 60)
+    wait_for(lambda: not any(is_alive(process) for process in processes), 30)
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def listening_addresses(processes):
+    """Return the addresses on which these processes listen in our network namespace."""
+    pids = {process.pid for process in processes}
+    return {item.laddr.ip for item in psutil.net_connections() if item.status == "LISTEN" and item.pid in pids}
+
+
+@pytest.mark.timeout(1200)
+def test_examples_succeed_in_a_sealed_node_and_ctrl_c_leaves_nothing():
+    before = machine_settings()
+    with kept_demo() as demo:
+        demo.read_until("Press Ctrl-C")
+        assert "14 of 14 tasks ended as expected. 17 pods created, 0 left." in demo.printed
+        assert urllib3.request("GET", re.search(r"http://\S+", demo.printed)[0]).status == 200
+        assert machine_settings() == before
+        assert listening_addresses(demo.descendants()) == {"127.0.0.1"}
+        for kind in ("user", "mnt", "net", "pid", "uts", "ipc", "cgroup"):
+            assert Path(f"/proc/{demo.kubelet().pid}/ns/{kind}").readlink() != Path(f"/proc/self/ns/{kind}").readlink()
+
+        (node,) = json.loads(demo.shell("kubectl get nodes -o json"))["items"]
+        assert node["status"]["nodeInfo"]["containerRuntimeVersion"].startswith("containerd://")
+        port = node["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"]
+        with pytest.warns(urllib3.exceptions.InsecureRequestWarning):
+            reply = urllib3.PoolManager(cert_reqs="CERT_NONE").request("GET", f"https://127.0.0.1:{port}/pods")
+        assert reply.status == 401  # only the API server has the certificate
+
+        stop_and_check_that_nothing_is_left(demo, signal.SIGINT)
+        assert demo.process.returncode == 0
+    assert machine_settings() == before
+
+
+def test_sigkill_with_a_container_running_leaves_nothing():
+    before, shared_memory = machine_settings(), set(Path("/dev/shm").iterdir())
+    with kept_demo("--dag", "retry") as demo:
+        demo.read_until("source ")
+        demo.shell("kubectl run long --image=apache/airflow --image-pull-policy=Never -- sleep 3600")
+        demo.shell("kubectl wait --for=condition=Ready --timeout=120s pod/long")
+        mapped = {
+            Path(region.path)
+            for process in demo.descendants()
+            if process.name() == "postgres"
+            for region in process.memory_maps()
+        }
+        segments = (set(Path("/dev/shm").iterdir()) - shared_memory) & mapped
+        assert segments
+        stop_and_check_that_nothing_is_left(demo, signal.SIGKILL)
+    assert machine_settings() == before
+    assert not segments & set(Path("/dev/shm").iterdir())
