@@ -141,7 +141,7 @@ class CredentialKeeper:
                     timeout *= 2  # a slow plugin gets enough time in the end, and hung ones do not pile up
                     raise TimeoutError("their source, such as an exec plugin, does not answer")
                 self.client, connection = attempt.result()
-                failed = False
+                failed, timeout = False, 3 * self._period
                 if connection != self.connection:
                     self.connection = connection
                     on_change(connection)
