@@ -126,6 +126,7 @@ class Workspace(contextlib.ExitStack):
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 bufsize=0,
+                cwd="/",
                 start_new_session=True,
             )
         )

@@ -8,18 +8,24 @@ from tests.support.pods import override
 SUCCESS = ("success", [])
 # For each recording: the task's outcome, and the words of Kubernetes that its cause must hold.
 EXPECTED = {
+    "crash-loop": ("failed", ["exit code 3"]),
     "deadline-running": ("failed", ["DeadlineExceeded"]),
+    "delete-during-init": ("failed", ["deleted"]),
     "delete-running": ("failed", ["deleted"]),
     "delete-running-deaf": ("failed", ["deleted"]),
     "delete-running-exits-0": ("failed", ["deleted"]),
     "evict": ("failed", ["EvictionByEvictionAPI", "Eviction API: evicting"]),
+    "evict-during-init": ("failed", ["EvictionByEvictionAPI"]),
     "evict-exits-0": ("failed", ["EvictionByEvictionAPI", "Eviction API: evicting"]),
     "evicted-by-kubelet-emptydir": ("failed", ["Evicted", "Usage of EmptyDir volume"]),
     "exit-3": ("failed", ["exit code 3"]),
     "image-never": ("failed", ["deleted"]),
+    "image-pull-fails": ("failed", ["deleted"]),
     "init-fails": ("failed", ["'init'", "exit code 7"]),
     "oom": ("failed", ["OOMKilled", "137"]),
     "oom-child-only": ("failed", ["OOMKilled"]),
+    "proxy-first": SUCCESS,
+    "proxy-first-exits": SUCCESS,
     "rejected-outofcpu": ("failed", ["OutOfcpu", "Node didn't have enough resource"]),
     "secret-env-late": SUCCESS,
     "secret-volume-late": SUCCESS,
@@ -35,6 +41,7 @@ EXPECTED = {
 # The executor does not yet give these their outcome or cause.
 KNOWN_FAULTS = ("delete-running", "evict", "evict-exits-0", "image-never", "oom-child-only", "secret-env-late")
 KNOWN_FAULTS += ("delete-running-deaf", "delete-running-exits-0", "start-error")
+KNOWN_FAULTS += ("crash-loop", "delete-during-init", "evict-during-init", "image-pull-fails")
 
 
 def shaped_like(recording):

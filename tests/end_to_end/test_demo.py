@@ -27,7 +27,7 @@ def mine():
 
 @dag(schedule=None)
 def not_chosen():
-    task(task_id="never")(print)()
+    task(task_id="never")(lambda: None)()
 
 mine(), not_chosen()
 """
@@ -91,7 +91,7 @@ def test_rehearsal_with_a_kept_sandbox_and_ctrl_c(tmp_path):
             assert re.match(r"\S+/pod-launcher\nunset\n.*mine +manual\S+ +failed", shell.stdout, re.DOTALL)
             assert urllib3.request("GET", re.search(r"http://\S+", printed)[0]).status == 200
             family = psutil.Process(demo.pid).children(recursive=True)
-            folders = {member.cwd() for member in psutil.Process(demo.pid).children()} - {str(tmp_path)}
+            folders = {member.cwd() for member in psutil.Process(demo.pid).children()} - {"/"}
             sockets = [item for member in family if member.is_running() for item in member.net_connections()]
             assert {item.laddr.ip for item in sockets if item.status == "LISTEN"} == {"127.0.0.1"}
             demo.send_signal(signal.SIGINT)

@@ -31,7 +31,7 @@ def test_pod_is_taken_away_during_init(site, action):
 
 
 def test_live_log_after_a_relaunch(site):
-    run = site.trigger("init_fails_once")
+    run = site.trigger("program_missing_once")
     second = run.wait_until_running()
     first, _ = run.pods()
     assert not site.watch.is_gone(first)  # a failed pod is kept, so the try has two

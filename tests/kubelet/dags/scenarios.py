@@ -99,10 +99,16 @@ scenario("own_deadline", wait_for_release, active_deadline_seconds=3600)
 scenario("restarted_by_kubelet", kill_worker, config={"pod_template_file": str(HOME / "no-restart-policy.json")})
 
 scenario("init_fails", init_containers=[shell("init", "exit 7")])
-scenario("init_fails_once", wait_for_release, init_containers=[shell("init", "! mkdir $FOLDER/once")])
 scenario("init_waits", init_containers=[shell("init", f"mkdir $FOLDER/once || exit 0; {FOREVER}")])
 scenario("missing_image", base={"image": "localhost/missing:1"})
 scenario("missing_program", base={"command": ["/no/such/program"]})
+LATE_PROGRAM = HOME / "late-program"
+scenario(
+    "program_missing_once",
+    wait_for_release,
+    base={"command": [str(LATE_PROGRAM)]},
+    init_containers=[shell("init", f"rm -f {LATE_PROGRAM}; mkdir $FOLDER/once || ln -s /dumb-init {LATE_PROGRAM}")],
+)
 LATE_KEY = k8s.V1EnvVarSource(secret_key_ref=k8s.V1SecretKeySelector(name="late-env", key="password"))
 scenario("secret_in_env", base={"env": [k8s.V1EnvVar(name="PASSWORD", value_from=LATE_KEY)]})
 scenario(
