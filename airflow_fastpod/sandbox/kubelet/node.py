@@ -40,6 +40,9 @@ def start(workspace: Workspace, cluster: Cluster, worker: Worker, config: Mappin
     check_machine()
     runtime, kubelet, folder, port = container_runtime(), locate("kubelet"), workspace.new_folder(), free_port()
     mounted = {*images.worker_paths(), *worker.read_only_paths}
+    for path in (*mounted, *worker.writable_paths):
+        if path.is_relative_to("/dev"):
+            raise FastPodError(f"Containers have a /dev of their own, so they cannot see {path}. Use another folder.")
     containerd_config = configuration.write_containerd(folder, runtime, mounted, worker.writable_paths)
     kubelet_config = configuration.write_kubelet(folder, port, cluster.kubelet_client_certificate, config)
     archives = [
