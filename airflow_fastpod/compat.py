@@ -6,19 +6,28 @@ Features are detected, not looked up by version, because users mix Airflow and p
 from __future__ import annotations
 
 import re
+import uuid
 from collections.abc import Callable, Hashable
 from functools import cache
-from importlib import import_module
-from typing import Any
+from importlib import import_module, metadata, util
+from pathlib import Path
+from typing import Any, Protocol
 
+import airflow
 from airflow import settings
+from airflow.models.taskinstancekey import TaskInstanceKey
 from airflow.providers.cncf.kubernetes import kube_client
 from airflow.providers.cncf.kubernetes.pod_generator import PodGenerator
+from airflow.utils.state import TaskInstanceState
 from kubernetes.client import ApiClient, Configuration, V1Pod
+from packaging.version import Version
+from sqlalchemy import null
+
+from airflow_fastpod.protocol import TaskName
 
 # The oldest and newest releases that the test matrix covers.
 TESTED_VERSIONS = {
-    "apache-airflow": ("3.0.6", "3.3.2"),
+    "apache-airflow": ("3.0.6", "3.4.0b2"),
     "apache-airflow-providers-cncf-kubernetes": ("10.7.0", "12.0.0"),
 }
 
@@ -26,6 +35,11 @@ TESTED_VERSIONS = {
 PYDANTIC_MODELS = hasattr(V1Pod, "model_fields")
 # Provider 10.7 appends init containers. Later ones merge those of the same name.
 MERGES_INIT_CONTAINERS_BY_NAME = hasattr(PodGenerator, "reconcile_init_containers")
+# Airflow 3.2 hands callbacks to executors, but its worker command takes only tasks.
+WORKER_RUNS_CALLBACKS = util.find_spec("airflow.sdk.execution_time.callback_supervisor") is not None
+# The file is looked for, because importing it would load the whole API server.
+_EXECUTION_ROUTES = Path(airflow.__file__).parent / "api_fastapi" / "execution_api" / "routes"
+WORKER_MARKS_CALLBACKS_RUNNING = (_EXECUTION_ROUTES / "callbacks.py").exists()
 
 # The newest provider's defaults for the options that older ones lack.
 NEWEST_DEFAULTS = {
@@ -34,6 +48,40 @@ NEWEST_DEFAULTS = {
 }
 
 _COLLECTION_TYPE = re.compile(r"[lL]ist\[(?P<item>.+)]|[dD]ict[(\[]str, (?P<value>.+)[)\]]")
+
+
+class TaskInstance(Protocol):
+    """What we read of the task instance in a workload."""
+
+    id: uuid.UUID
+    priority_weight: int
+
+    @property
+    def key(self) -> TaskInstanceKey: ...
+
+
+class TaskWorkload(Protocol):
+    token: str
+    ti: TaskInstance
+
+
+class Callback(Protocol):
+    id: str
+
+
+class CallbackWorkload(Protocol):
+    token: str
+    callback: Callback
+    log_path: str | None
+
+
+def version_warnings() -> list[str]:
+    """Return a warning for each package that is of a later minor release than any that was tested."""
+    return [
+        f"{package} {installed} is newer than {newest}, the newest that airflow-fastpod was tested with."
+        for package, (_, newest) in TESTED_VERSIONS.items()
+        if Version(installed := metadata.version(package)).release[:2] > Version(newest).release[:2]
+    ]
 
 
 def _first_available(*paths: str) -> Any:
@@ -47,7 +95,7 @@ def _first_available(*paths: str) -> Any:
 
 
 def stats() -> Any:
-    """The metrics client that the installed stock executor writes to."""
+    """Return the metrics client that the installed stock executor writes to."""
     return _first_available(
         "airflow.providers.cncf.kubernetes.executors.kubernetes_executor.Stats", "airflow.stats.Stats"
     )
@@ -78,13 +126,13 @@ def model_from_wire(wire: dict[str, Any], model_class: type) -> Any:
 
 
 def sanitize(value: Any) -> Any:
-    """The client's own, slow, conversion of a model to wire form."""
+    """Convert a model to wire form with the client's own code, which is slow."""
     return _api_client().sanitize_for_serialization(value)
 
 
 @cache
 def stored_fields(model_class: Any) -> dict[str, tuple[str, str]]:
-    """For each field of a model: its key in `__dict__`, mapped to its attribute name and its wire name."""
+    """Return each field's key in a model's `__dict__`, mapped to its attribute name and its wire name."""
     if PYDANTIC_MODELS:
         return {key: (key, f.serialization_alias or key) for key, f in model_class.model_fields.items()}
     return {
@@ -106,20 +154,20 @@ def shallow_copy(model: Any) -> Any:
 
 
 def collection_type(declared: str) -> tuple[str | None, str | None]:
-    """The item type if `declared` names a list, and the value type if it names a map."""
+    """Return the item type if `declared` names a list, and the value type if it names a map."""
     match = _COLLECTION_TYPE.fullmatch(declared)
     return (match["item"], match["value"]) if match else (None, None)
 
 
 def stop_stock_manager(executor: Any) -> None:
-    """Older providers fork a queue server in `__init__`, which we have no use for."""
+    """Stop the queue server that older providers fork in `__init__`, for which we have no use."""
     if (manager := executor._manager) is not None:
         executor.task_queue = executor.result_queue = executor._manager = None
         manager.shutdown()
 
 
 def executor_conf(executor: Any) -> Any:
-    """The executor's team's configuration, where Airflow has teams."""
+    """Return the configuration of the executor's team, where Airflow has teams."""
     from airflow.configuration import conf
 
     own = getattr(executor, "conf", None)
@@ -131,7 +179,7 @@ def team_name(executor: Any) -> str | None:
 
 
 def client_maker(executor: Any) -> Callable[[], Any]:
-    """A function that builds the API client which the stock executor would use."""
+    """Return a function that builds the API client which the stock executor would use."""
     factory = getattr(executor, "client_factory", None)
     if make := getattr(kube_client, "_get_executor_kube_client", None):
         return lambda: make(team_name=team_name(executor), executor_client_factory=factory)
@@ -141,7 +189,7 @@ def client_maker(executor: Any) -> Callable[[], Any]:
 
 
 def coordinator_choice(executor: Any, queue: str | None) -> tuple[str | None, str | None]:
-    """The template file and image that the queue's coordinator names, where there are coordinators."""
+    """Return the template file and image that the queue's coordinator names, where there are coordinators."""
     extra = executor._coordinator_extra(queue) if hasattr(executor, "_coordinator_extra") else None
     if extra is None:
         return None, None
@@ -159,32 +207,104 @@ def task_key(executor: Any, ti: Any) -> Hashable:
     return key
 
 
+def add_uuid_keys(labels: dict[str, str], annotations: dict[str, str], task_instance_id: str) -> None:
+    """Add the label and the annotation that stock gives a pod where keys are UUIDs, as from Airflow 3.4."""
+    names = import_module("airflow.providers.cncf.kubernetes.executors.kubernetes_executor_types")
+    labels[names.TASK_INSTANCE_ID_LABEL] = annotations[names.TASK_INSTANCE_ID_ANNOTATION] = task_instance_id
+
+
 def queued_tasks(executor: Any) -> dict[Any, Any]:
-    """The workloads that Airflow has queued and the executor has not yet taken, by key."""
+    """Return the tasks that Airflow has queued and the executor has not yet taken, by key."""
     queues = getattr(executor, "executor_queues", None)
-    if queues is None:
-        tasks: dict[Any, Any] = executor.queued_tasks
-    else:
-        tasks = queues[_first_available("airflow.executors.workloads.base.WorkloadType").EXECUTE_TASK]
+    tasks: dict[Any, Any] = executor.queued_tasks if queues is None else queues[_workload_types().EXECUTE_TASK]
     return tasks
 
 
+def queued_callbacks(executor: Any) -> dict[Any, Any]:
+    queues = getattr(executor, "executor_queues", None)
+    found: dict[Any, Any] = executor.queued_callbacks if queues is None else queues[_workload_types().EXECUTE_CALLBACK]
+    return found
+
+
+@cache
+def _workload_types() -> Any:
+    return _first_available("airflow.executors.workloads.base.WorkloadType")
+
+
+def accept_callbacks(executor: Any) -> None:
+    if hasattr(executor, "supported_workload_types"):
+        executor.supported_workload_types |= {_workload_types().EXECUTE_CALLBACK}
+    else:
+        executor.supports_callbacks = WORKER_RUNS_CALLBACKS
+
+
+def is_callback(workload: object) -> bool:
+    return type(workload).__name__ == "ExecuteCallback"
+
+
+def callback_key(callback_id: str) -> Hashable:
+    """Return the key of a callback's events. In Airflow 3.2 its class is `str`."""
+    key: Hashable = _first_available("airflow.models.callback.CallbackKey")(callback_id)
+    return key
+
+
+def is_routed_to(executor: Any, executor_name: str | None) -> bool:
+    """Return whether Airflow surely gives this executor the callbacks that name that one, or that name none."""
+    from airflow.configuration import conf
+    from airflow.executors.executor_loader import ExecutorLoader
+
+    own = executor.name
+    if conf.getboolean("core", "multi_team", fallback=False):
+        return False  # it depends on the team of the callback's DAG
+    if executor_name is None:
+        return own is None or bool(own == ExecutorLoader.get_default_executor_name())
+    return executor_name in (type(executor).__name__, own and own.alias, own and own.module_path)
+
+
+def event_state(key: object, state: str) -> Any:
+    """Return a state as the enum that Airflow expects for this kind of key."""
+    if isinstance(key, str) or type(key).__name__ == "CallbackKey":
+        return _first_available("airflow.utils.state.CallbackState")(state)
+    return TaskInstanceState(state)
+
+
+def add_audit_entry(executor: Any, task_instance_id: str, name: TaskName, event: str, text: str) -> None:
+    executor.log_task_event(event=event, extra=text, ti_key=TaskInstanceKey(*name))
+    if hasattr(entry := executor._task_event_logs[-1], "task_instance_id"):
+        entry.task_instance_id = uuid.UUID(task_instance_id)
+
+
+def audit_id_column(log_table: Any) -> Any:
+    """Return the audit log's column for the task instance's id, which it has from Airflow 3.4."""
+    return log_table.c.get("task_instance_id", null())
+
+
 def current_rows_only(task_instance_table: Any) -> list[Any]:
-    """Airflow 3.4 keeps past tries in the same table."""
+    """Return the conditions that leave past tries out. Airflow 3.4 keeps them in the same table."""
     column = task_instance_table.c.get("working_set")
     return [] if column is None else [column.is_(True)]
 
 
-@cache
-def ids_are_uuids(task_instance_table: Any) -> bool:
-    """Before Airflow 3.2 the id column holds text."""
+def past_tries_table() -> Any:
+    """Return the table in which Airflow keeps past tries before 3.4, or None."""
+    return _table("airflow.models.taskinstancehistory.TaskInstanceHistory", "task_instance_history")
+
+
+def callback_table() -> Any:
+    return _table("airflow.models.callback.Callback", "callback")
+
+
+def _table(model_path: str, name: str) -> Any:
     try:
-        return task_instance_table.c.id.type.python_type is not str
+        table = _first_available(model_path).__table__
+    except (ImportError, AttributeError):
+        return None
+    return table if table.name == name else None
+
+
+def holds_uuids(column: Any) -> bool:
+    """Return whether an id column takes UUID objects. Before Airflow 3.2 they take text."""
+    try:
+        return column.type.python_type is not str
     except NotImplementedError:
         return False
-
-
-def uuid_identity(key: Hashable) -> tuple[dict[str, str], dict[str, str]]:
-    """The label and the annotation that stock adds to a pod where keys are UUIDs, from Airflow 3.4."""
-    names = import_module("airflow.providers.cncf.kubernetes.executors.kubernetes_executor_types")
-    return {names.TASK_INSTANCE_ID_LABEL: str(key)}, {names.TASK_INSTANCE_ID_ANNOTATION: str(key)}

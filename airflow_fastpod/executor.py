@@ -1,23 +1,30 @@
-"""The executor: Airflow's calls in, events out."""
+"""The executor: the methods that Airflow calls, and the events and audit entries that it gets back.
+
+No exception leaves these methods, apart from `start`, because it would end the scheduler.
+"""
 
 from __future__ import annotations
 
 import os
+import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from airflow.models.taskinstancekey import TaskInstanceKey
 from airflow.providers.cncf.kubernetes.executors.kubernetes_executor import KubernetesExecutor
 from airflow.utils.state import TaskInstanceState
 
-from airflow_fastpod import __version__, commands, compat
-from airflow_fastpod.messages import Timings
+from airflow_fastpod import __version__, callbacks, commands, compat
+from airflow_fastpod.lifecycle.records import Intent, Task
+from airflow_fastpod.protocol import TaskName, Timeouts
+from airflow_fastpod.redaction import explain, redact
+from airflow_fastpod.scheduler.log import Log
 
 if TYPE_CHECKING:
     from airflow.models.taskinstance import TaskInstance
 
-    from airflow_fastpod.bridge.engine import Engine
+    from airflow_fastpod.lifecycle.store import AuditEntry
+    from airflow_fastpod.scheduler.heartbeat import Heartbeat
 
 
 class FastPodKubernetesExecutor(KubernetesExecutor):
@@ -26,142 +33,208 @@ class FastPodKubernetesExecutor(KubernetesExecutor):
     Reading live task logs is inherited. Everything that launches, follows or cleans up pods is replaced.
     """
 
-    timings = Timings()
+    timeouts = Timeouts()
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
         compat.stop_stock_manager(self)
-        self._engine: Engine | None = None
+        compat.accept_callbacks(self)
+        self._safe_log = Log(lambda: self.log)
+        self._heartbeat: Heartbeat | None = None
         self._started_in: int | None = None
-        self._unsaved_audit_entries: list[Any] = []
+        self._unsaved_audit_entries: list[object] = []
 
     def start(self) -> None:
-        # Imported here: the API server and the CLI construct executors that they never start.
-        from airflow_fastpod.bridge.engine import Engine
-        from airflow_fastpod.bridge.settings import Settings
+        # These are imported here because the API server and the CLI construct executors that they never start.
+        from airflow_fastpod.scheduler.heartbeat import Heartbeat
+        from airflow_fastpod.scheduler.settings import Settings
 
         self.end()
-        settings = Settings.read(self, self.timings)
-        for warning in settings.warnings:
-            self.log.warning("%s", warning)
+        settings = Settings.read(self, self.timeouts)
+        for warning in (*settings.warnings, *compat.version_warnings()):
+            self._safe_log.warn(warning)
         self.scheduler_job_id = str(self.job_id)
-        self._engine, self._started_in = Engine(self, settings), os.getpid()
-        self.kube_client = self._engine.link.credentials.client
-        self.log.info(
-            "FastPodKubernetesExecutor %s started: launcher pid %s, %s",
-            __version__,
-            self._engine.link.process.pid,
-            self._engine.intake.builder.options,
+        heartbeat = self._heartbeat = Heartbeat(self, settings, self._safe_log)
+        self._started_in, self.kube_client = os.getpid(), heartbeat.launcher.credentials.client
+        self._safe_log.info(
+            f"FastPodKubernetesExecutor {__version__} started: launcher pid {heartbeat.launcher.process.pid}, "
+            f"{heartbeat.workloads.builder.options}"
         )
 
     @property
-    def _started(self) -> Engine:
-        if self._engine is None:
+    def _started(self) -> Heartbeat:
+        if self._heartbeat is None:
             raise RuntimeError("FastPodKubernetesExecutor.start() has not been called")
-        return self._engine
+        return self._heartbeat
+
+    def queue_workload(self, workload: Any, session: Any = None) -> None:
+        try:
+            if not compat.is_callback(workload):
+                super().queue_workload(workload, session)
+            elif compat.WORKER_RUNS_CALLBACKS:
+                compat.queued_callbacks(self)[compat.callback_key(workload.callback.id)] = workload
+            else:
+                cause = "Callbacks can run in pods from Airflow 3.3 on. Give this one another executor."
+                self._reject(compat.callback_key(workload.callback.id), cause)
+        except Exception as error:
+            with self._safe_log.catching("Queueing a workload"):
+                self._reject(workload.key, f"The executor cannot run a {type(workload).__name__}. {explain(error)}")
 
     def heartbeat(self) -> None:
-        # A deferred or rescheduled task can be back before the end of its last pod is seen. That launch must
-        # give up the key first, or it would keep the task from the very slot that it holds.
-        for key in [key for key in compat.queued_tasks(self) if key in self.running]:
-            self._withdraw(key)
-        super().heartbeat()
+        try:
+            # A deferred or rescheduled task can be back before the end of its last pod is seen. That launch must
+            # give up the key first, or it would keep the task from the very slot that it holds.
+            for key in [key for key in compat.queued_tasks(self) if key in self.running]:
+                self._withdraw(key, Intent.WITHDRAW)
+            super().heartbeat()
+        except Exception as error:
+            self._safe_log.error("Taking the queued workloads", error)
+            self.sync()
+
+    def _emit_metrics(self, *args: Any, **kwargs: Any) -> None:
+        with self._safe_log.catching("Sending Airflow's executor metrics"):
+            super()._emit_metrics(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def _process_workloads(self, workloads: Sequence[Any]) -> None:
+        for workload in workloads:
+            is_callback = compat.is_callback(workload)
+            key = compat.callback_key(workload.callback.id) if is_callback else compat.task_key(self, workload.ti)
+            (compat.queued_callbacks if is_callback else compat.queued_tasks)(self).pop(key, None)
+            try:
+                if is_callback:
+                    self._add(self._started.workloads.callback(key, workload))
+                else:
+                    self.execute_async(key, [workload], workload.ti.queue, workload.ti.executor_config or {})
+            except Exception as error:
+                self._reject(key, f"The executor cannot read this workload. {explain(error)}")
 
     def execute_async(self, key: Any, command: Any, queue: str | None = None, executor_config: Any = None) -> None:
-        engine = self._started
-        engine.ledger.submit(engine.intake.task(key, command[0], queue, executor_config))
+        try:
+            self._add(self._started.workloads.task(key, command[0], queue, executor_config))
+            self.event_buffer[key] = (TaskInstanceState.QUEUED, self.scheduler_job_id)
+        except Exception as error:
+            self._reject(key, f"The executor cannot read this workload. {explain(error)}")
+
+    def _add(self, task: Task) -> None:
+        key: Any = task.key
+        self._started.store.add(task, time.monotonic())
         self.running.add(key)
-        self.event_buffer[key] = (TaskInstanceState.QUEUED, self.scheduler_job_id)
+
+    def _reject(self, key: Any, cause: str) -> None:
+        self._safe_log.warn_rarely(cause, f"{key} has failed. {cause}")
+        self.event_buffer[key] = (compat.event_state(key, "failed"), redact(cause))
 
     def sync(self) -> None:
-        engine = self._started
-        engine.step()
-        self._deliver(engine)
+        with self._safe_log.catching("The heartbeat"):
+            self._started.run()
+        with self._safe_log.catching("Passing results to Airflow"):
+            self._pass_results_on(self._started)
 
-    def _deliver(self, engine: Engine) -> None:
-        outbox = engine.ledger.take_outbox()
-        for task, state, cause in outbox.outcomes:
-            if task.key in engine.ledger.slots:
+    def _pass_results_on(self, heartbeat: Heartbeat) -> None:
+        results = heartbeat.take_results()
+        key: Any
+        for key in (task.key for task in results.running_callbacks):
+            self.event_buffer[key] = (compat.event_state(key, "running"), None)
+        for task, release in results.outcomes:
+            key = task.key
+            if key in heartbeat.store.slots:
                 continue  # a later launch has the key, and this one must say nothing about it
-            key: Any = task.key
             self.running.discard(key)
-            if state is None:
-                self.event_buffer.pop(key, None)
+            if state := release.state and compat.event_state(key, release.state):
+                self.event_buffer[key] = (state, release.cause and redact(release.cause))
             else:
-                self.event_buffer[key] = (TaskInstanceState(state), cause)
-        for task, event, text in outbox.notes:
-            self.log_task_event(event=event, extra=text, ti_key=TaskInstanceKey(*task.name))
-            if event != "pod waiting":  # holds are logged once a shape
-                self.log.warning("%s: %s. %s", task.name, event, text)
+                self.event_buffer.pop(key, None)
+        if results.audit_entries:
+            self._write_audit_log(results.audit_entries)
+        if heartbeat.has_resynced:
+            heartbeat.has_resynced = False
+            slots: set[Any] = set(heartbeat.store.slots)
+            for key in self.running ^ slots:
+                results.repairs.append(f"{key} {'had no slot' if key in slots else 'held a slot, but had no launch'}")
+            self.running ^= self.running ^ slots
+        for repair in results.repairs:
+            self._safe_log.warn(f"Repaired: {repair}")
+            heartbeat.metrics.count("repairs")
+
+    def _write_audit_log(self, entries: list[AuditEntry]) -> None:
+        for task, event, text in entries:
+            if not task.is_callback:
+                with self._safe_log.catching("Writing an audit entry"):
+                    compat.add_audit_entry(self, task.id, task.name, event, redact(text))
         # Airflow lets go of these before it saves them, and SQLAlchemy then saves empty rows, which fails.
         self._unsaved_audit_entries = list(self._task_event_logs)
-        if engine.resync_done:
-            engine.resync_done = False
-            outbox.repairs += self._repair_slots(engine)
-        for repair in outbox.repairs:
-            self.log.warning("Repaired: %s", repair)
-        if outbox.repairs:
-            engine.metrics.count("repairs", len(outbox.repairs))
+        first = {entry.event: entry for entry in reversed(entries)}
+        for event, count in Counter(entry.event for entry in entries).items():
+            task, _, text = first[event]
+            whom = f"{tuple(task.name)}{f' and {count - 1} more' if count > 1 else ''}"
+            if event == "pod waiting":
+                self._safe_log.warn_rarely(text.partition(": ")[0], f"Holding pods: {whom}. {text}")
+            else:
+                self._safe_log.warn(f"{whom}: {event}. {text}")
 
-    def _repair_slots(self, engine: Engine) -> list[str]:
-        held: set[Any] = set(engine.ledger.slots)
-        wrong = self.running ^ held
-        self.running ^= wrong
-        return [f"{key} {'had no slot' if key in held else 'held a slot, but had no launch'}" for key in wrong]
+    def send_callback(self, request: Any) -> None:
+        """Pass a callback request on, with the cause of the pod's failure for `failure_cause`."""
+        with self._safe_log.catching("Adding the cause to a callback"):
+            callbacks.attach_cause(request)
+        super().send_callback(request)
 
     def change_state(self, key: Any, state: Any, info: Any = None, remove_running: bool = True) -> None:
-        """The scheduler calls this when it has ended a task itself, as after a heartbeat timeout."""
-        if remove_running and self._engine:
-            self._engine.ledger.withdraw(key)
+        """Record that the scheduler has ended a task itself, as it does after a heartbeat timeout."""
+        if remove_running and self._heartbeat:
+            self._heartbeat.store.withdraw(key)
         super().change_state(key, state, info, remove_running)
 
     def revoke_task(self, *, ti: TaskInstance) -> None:
-        key = compat.task_key(self, ti)
-        compat.queued_tasks(self).pop(key, None)
-        self._withdraw(key, revoke=True)
+        with self._safe_log.catching("Revoking a task"):
+            key = compat.task_key(self, ti)
+            compat.queued_tasks(self).pop(key, None)
+            self._withdraw(key, Intent.REVOKE)
 
-    def _withdraw(self, key: Any, *, revoke: bool = False) -> None:
+    def _withdraw(self, key: Any, intent: Intent) -> None:
         self.running.discard(key)
-        if self._engine:
-            self._engine.ledger.withdraw(key, revoke=revoke)
-            self._engine.flush()
+        if self._heartbeat:
+            self._heartbeat.store.withdraw(key, intent)
+            self._heartbeat.send_commands()
 
     def try_adopt_task_instances(self, tis: Sequence[TaskInstance]) -> Sequence[TaskInstance]:
-        engine = self._started
-        with engine.metrics.adoption_timer():
-            # Airflow repeats the call after a database error, with tasks that are ours by then.
-            orphans = {
-                engine.intake.orphan(key, ti): ti
-                for ti in tis
-                if ti.queued_by_job_id and (key := compat.task_key(self, ti)) not in engine.ledger.slots
-            }
-            started = {task: ti.state != TaskInstanceState.QUEUED for task, ti in orphans.items()}
-            handed_back = engine.adopt(started) if started else []
-            adopted: list[Any] = [task.key for task in orphans if task.key in engine.ledger.slots]
-            self.running.update(adopted)
-            return [ti for ti in tis if not ti.queued_by_job_id] + [orphans[task] for task in handed_back]
+        """Adopt the tasks that have a pod, and return the others. After an error all are kept, so none runs twice."""
+        began, handed_back, orphans = time.monotonic(), [], {}
+        for ti in tis:
+            with self._safe_log.catching("Adopting a task"):
+                key = compat.task_key(self, ti)
+                if not ti.queued_by_job_id:
+                    handed_back.append(ti)
+                elif key not in self._started.store.slots:  # Airflow repeats the call after a database error
+                    orphans[Task(key, str(ti.id), TaskName(*ti.key))] = ti
+        with self._safe_log.catching("Adopting tasks"):
+            keys: list[Any] = [task.key for task in orphans]
+            self.running.update(keys)
+            for task in self._started.adopt({task: ti.state or "" for task, ti in orphans.items()}):
+                self._withdraw(task.key, Intent.WITHDRAW)
+                handed_back.append(orphans[task])
+            self._started.metrics.record_adoption(time.monotonic() - began)
+        return handed_back
 
     def end(self) -> None:
-        engine, self._engine = self._engine, None
-        if engine and self._started_in == os.getpid():  # a fork must leave its parent's launcher alone
-            engine.wind_down()
-            self._deliver(engine)
+        heartbeat, self._heartbeat = self._heartbeat, None
+        if heartbeat and self._started_in == os.getpid():  # a fork must leave its parent's launcher alone
+            with self._safe_log.catching("Stopping the executor"):
+                heartbeat.stop()
+                self._pass_results_on(heartbeat)
+                heartbeat.database.close()
 
     def terminate(self) -> None:
         self.end()
 
     def debug_dump(self) -> None:
-        """Counts only: Airflow 3.0 prints whole workloads, with their tokens."""
-        launches = list(self._engine.ledger.launches.values()) if self._engine else []
-        self.log.info(
-            "%d tasks queued, %d holding slots, %d events. Launches: %s",
-            len(compat.queued_tasks(self)),
-            len(self.running),
-            len(self.event_buffer),
-            dict(Counter(launch.state.name for launch in launches)),
+        """Log counts only. Airflow 3.0's own version prints whole workloads, with their tokens."""
+        launches = list(self._heartbeat.store.launches.values()) if self._heartbeat else []
+        self._safe_log.info(
+            f"{len(compat.queued_tasks(self))} tasks queued, {len(self.running)} holding slots, "
+            f"{len(self.event_buffer)} events. Launches: {dict(Counter(launch.stage.name for launch in launches))}"
         )
 
     @staticmethod
     def get_cli_commands() -> list[Any]:
-        """How Airflow 3.0 and 3.1 find commands. Later ones ask the provider's declaration."""
+        """Return the commands, for Airflow 3.0 and 3.1. Later versions read the provider's declaration."""
         return [*KubernetesExecutor.get_cli_commands(), *commands.airflow_commands()]

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from pathlib import Path
 
 from airflow_fastpod.bench.results import Results
 from airflow_fastpod.bench.targets import verdicts
-from airflow_fastpod.lifecycle.states import TRANSITIONS
 from airflow_fastpod.provider_info import get_provider_info
 
 DOCS = Path(__file__).parent
@@ -40,21 +38,11 @@ def figures(results: Results) -> str:
     return "\n\n".join(parts)
 
 
-def lifecycle_diagram() -> str:
-    arrows = defaultdict(list)
-    for state, moves in TRANSITIONS.items():
-        for event, target in moves.items():
-            arrows[state.name, target.name].append(event.name.lower().replace("_", " "))
-    lines = [f"    {start} --> {end}: {', '.join(events)}" for (start, end), events in arrows.items()]
-    return "\n".join(["```mermaid", "stateDiagram-v2", "    [*] --> QUEUED", "    [*] --> SEEKING", *lines, "```"])
-
-
 def pages() -> dict[Path, str]:
     """Each page that has a generated part, as it should read."""
     results = Results.load(DOCS / "benchmark.json")
     parts = {
         DOCS / "options.md": options_table(),
-        DOCS / "lifecycle.md": lifecycle_diagram(),
         DOCS / "benchmark.md": figures(results),
         DOCS / "tuning.md": table(*results.tabulate("tuning", "Case")),
     }

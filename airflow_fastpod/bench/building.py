@@ -17,7 +17,7 @@ from kubernetes.client import V1Container, V1EnvVar, V1Pod, V1PodSpec, V1Resourc
 
 from airflow_fastpod import compat
 from airflow_fastpod.options import Options
-from airflow_fastpod.pods.builder import Defaults, PodBuilder, Recipe
+from airflow_fastpod.pods.builder import Defaults, PodBuilder, PodConfig
 from airflow_fastpod.pods.identity import identify, task_name
 from airflow_fastpod.pods.templates import TemplateCache
 from airflow_fastpod.sandbox.workloads import make_workload
@@ -75,7 +75,9 @@ def peak_bytes(build: Callable[[Any], object], workload: Any) -> int:
 def _our_builder(template: str, *, inplace: bool) -> Callable[[Any], bytes]:
     hook = pod_mutation_hook if compat.has_mutation_hook() else None
     builder = PodBuilder(Defaults("bench", None, template), Options(inplace_merge=inplace), TemplateCache(print), hook)
-    return lambda workload: builder.build(Recipe.read(workload.ti.executor_config), identify(workload, "1"), "1").body
+    return lambda workload: (
+        builder.build(PodConfig.read(workload.ti.executor_config), identify(workload, "1"), "1").body
+    )
 
 
 def _stock_builder(template: str) -> Callable[[Any], bytes]:

@@ -16,7 +16,7 @@ from airflow_fastpod.bench import building
 from airflow_fastpod.errors import PodBuildError
 from airflow_fastpod.executor import FastPodKubernetesExecutor
 from airflow_fastpod.options import Options
-from airflow_fastpod.pods.builder import Defaults, PodBuilder, Recipe
+from airflow_fastpod.pods.builder import Defaults, PodBuilder, PodConfig
 from airflow_fastpod.pods.identity import identify
 from airflow_fastpod.pods.models import to_wire
 from airflow_fastpod.pods.templates import TemplateCache
@@ -111,8 +111,10 @@ class Player:
     def bodies(self, count: int, template: str, namespace: str, job_state: str = "running") -> list[bytes]:
         """Ready pods of another scheduler."""
         builder = PodBuilder(Defaults(namespace, None, template), Options(), TemplateCache(print))
-        owner = str(new_job(job_state))
-        return [builder.build(Recipe(), identify(task, owner), "other").body for task in _batch(count, "other", None)]
+        job, batch = new_job(job_state), _batch(count, "other", None)
+        if job_state != "running":  # the sweep takes only the pods of tasks that it knows as finished
+            queue_rows(batch, job, state="success")
+        return [builder.build(PodConfig(), identify(task, str(job)), "other").body for task in batch]
 
     def clean_template(self, path: str, namespace: str) -> tuple[Any, bytes] | str:
         """The template in wire form and one pod made from it, or what is wrong with it."""

@@ -11,9 +11,9 @@ from typing import TypeVar
 
 import uvloop
 
-from airflow_fastpod.errors import FastPodError
-from airflow_fastpod.launcher.api import METADATA_ONLY, Api, Reply, StreamError, pods_path
-from airflow_fastpod.messages import Connect
+from airflow_fastpod.kube.client import MERGE_PATCH, METADATA_ONLY, ApiClient, pods_path
+from airflow_fastpod.kube.errors import ApiError
+from airflow_fastpod.protocol import Connect
 
 _CALLS_IN_FLIGHT = 64
 T = TypeVar("T")
@@ -24,7 +24,7 @@ def launch_rate(
 ) -> float:
     """Pods a second. If `watched`, the server also has a watch to feed, as it has for any executor."""
 
-    async def measure(api: Api) -> float:
+    async def measure(api: ApiClient) -> float:
         watch = asyncio.create_task(_drain_watch(api, namespace)) if watched else None
         await _for_each(warm_up, lambda body: _create(api, namespace, body))
         began = time.monotonic()
@@ -37,19 +37,17 @@ def launch_rate(
 
 
 def add_finished_pods(connection: Connect, namespace: str, bodies: list[bytes]) -> None:
-    async def add(api: Api, body: bytes) -> None:
-        name = json.loads((await _create(api, namespace, body)).body)["metadata"]["name"]
+    async def add(api: ApiClient, body: bytes) -> None:
+        name = json.loads(await _create(api, namespace, body))["metadata"]["name"]
         path, status = f"{pods_path(namespace, name)}/status", b'{"status": {"phase": "Succeeded"}}'
-        _checked(
-            await api.call("PATCH", path, status, accept=METADATA_ONLY, content_type="application/merge-patch+json")
-        )
+        await api.request("PATCH", path, status, accept=METADATA_ONLY, content_type=MERGE_PATCH)
 
     _with_api(connection, lambda api: _for_each(bodies, lambda body: add(api, body)))
 
 
-def _with_api(connection: Connect, work: Callable[[Api], Awaitable[T]]) -> T:
+def _with_api(connection: Connect, work: Callable[[ApiClient], Awaitable[T]]) -> T:
     async def run() -> T:
-        api = Api(connection)
+        api = ApiClient(connection)
         try:
             return await work(api)
         finally:
@@ -67,22 +65,16 @@ async def _for_each(bodies: list[bytes], send: Callable[[bytes], Awaitable[objec
     await asyncio.gather(*(work_off(remaining) for _ in range(_CALLS_IN_FLIGHT)))
 
 
-async def _create(api: Api, namespace: str, body: bytes) -> Reply:
-    return _checked(await api.call("POST", pods_path(namespace), body, accept=METADATA_ONLY))
+async def _create(api: ApiClient, namespace: str, body: bytes) -> bytes:
+    return await api.request("POST", pods_path(namespace), body, accept=METADATA_ONLY)
 
 
-def _checked(reply: Reply) -> Reply:
-    if not reply.ok:
-        raise FastPodError(f"The API server refused a pod: {reply.summary()}")
-    return reply
-
-
-async def _drain_watch(api: Api, namespace: str) -> None:
+async def _drain_watch(api: ApiClient, namespace: str) -> None:
     """Like an executor's, it is resumed when the server closes it in a burst."""
     version = "0"
     while True:
         last = b""
-        with contextlib.suppress(StreamError):
-            async for lines in api.stream(pods_path(namespace), {"watch": "true", "resourceVersion": version}, 60):
+        with contextlib.suppress(ApiError):
+            async for lines in api.watch(pods_path(namespace), {"resourceVersion": version}, 60):
                 last = lines[-1] if lines else last
         version = json.loads(last)["object"]["metadata"].get("resourceVersion", "0") if last else version

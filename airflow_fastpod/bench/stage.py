@@ -19,8 +19,8 @@ import yaml
 from airflow_fastpod.bench.plan import FASTPOD, Contender, Load
 from airflow_fastpod.bench.results import Results
 from airflow_fastpod.errors import FastPodError
-from airflow_fastpod.launcher.api import pods_path
-from airflow_fastpod.messages import Connect
+from airflow_fastpod.kube.client import pods_path
+from airflow_fastpod.protocol import Connect
 from airflow_fastpod.redaction import redact
 from airflow_fastpod.sandbox.admin import AdminError
 from airflow_fastpod.sandbox.cluster import Cluster

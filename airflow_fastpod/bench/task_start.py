@@ -19,12 +19,13 @@ import urllib3
 from airflow_fastpod.bench.plan import CELERY, FASTPOD, LOCAL, TUNED, WARM, WARM_REUSED, Contender
 from airflow_fastpod.bench.stage import PATIENCE_SECONDS, Stage
 from airflow_fastpod.errors import FastPodError
+from airflow_fastpod.labels import OWNER_LABEL
 from airflow_fastpod.provider_info import EXECUTOR_PATH
 from airflow_fastpod.sandbox.binaries import conda_prefix
 from airflow_fastpod.sandbox.installation import Installation
 from airflow_fastpod.sandbox.postgres import query
 from airflow_fastpod.sandbox.processes import Program, free_port
-from airflow_fastpod.warm.keys import CONFIG_LABEL, IDLE_OWNER_LABEL
+from airflow_fastpod.warm.keys import CONFIG_LABEL
 from airflow_fastpod.warm.program import is_agent
 
 # One DAG for both measurements, because a reused pod stays with one DAG.
@@ -186,7 +187,7 @@ class _Trial:
     def _pods_have_settled(self) -> bool:
         """Whether no pod is starting or working, and every warm pod is at hand."""
         running = [pod for pod in self._stage.admin.pods(self._namespace) if not _has_ended(pod)]
-        idle = [pod for pod in running if IDLE_OWNER_LABEL in pod["metadata"]["labels"]]
+        idle = [pod for pod in running if OWNER_LABEL in pod["metadata"]["labels"]]
         waiting = [pod for pod in running if CONFIG_LABEL in pod["metadata"]["labels"] and _is_ready(pod)]
         at_hand = waiting if self._contender is WARM_REUSED else idle
         return len(waiting) == len(running) and len(at_hand) >= self._warm_pods

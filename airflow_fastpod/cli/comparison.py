@@ -15,9 +15,9 @@ from airflow_fastpod.cli.findings import Finding
 from airflow_fastpod.cli.kube import Kube
 from airflow_fastpod.cli.site import DagTask, Site
 from airflow_fastpod.errors import PodBuildError
-from airflow_fastpod.launcher.refusals import Refusal
 from airflow_fastpod.pods import stock
-from airflow_fastpod.pods.builder import BuiltPod, PodBuilder, Recipe
+from airflow_fastpod.pods.body import BuiltPod
+from airflow_fastpod.pods.builder import PodBuilder, PodConfig
 from airflow_fastpod.pods.identity import Identity
 from airflow_fastpod.pods.models import Wire, to_wire
 from airflow_fastpod.pods.self_check import differences
@@ -34,8 +34,8 @@ class Comparison:
         self.same = 0
         self._site = site
         self._kube = kube
-        self._dry_run_results: dict[str, tuple[Refusal, str] | None] = {}
-        self._builder = builder = site.intake.builder
+        self._dry_run_results: dict[str, tuple[bool, str] | None] = {}
+        self._builder = builder = site.workloads.builder
         # The NUMA profile differs from stock on purpose, so pods are compared without it.
         plain = replace(builder.options, numa_profile="none")
         self._plain_builder = PodBuilder(builder.defaults, plain, builder.templates, site.settings.mutation_hook)
@@ -49,22 +49,22 @@ class Comparison:
         yield from (Finding("warning", str(task), text) for text in executor_config_warnings(task.executor_config))
         identity = self._site.identity(task)
         try:
-            recipe = self._site.recipe(task)
-            final = self._builder.build(recipe, identity, "check")
-            plain = json.loads(self._plain_builder.build(recipe, identity, "check").body)
+            config = self._site.pod_config(task)
+            final = self._builder.build(config, identity, "check")
+            plain = json.loads(self._plain_builder.build(config, identity, "check").body)
         except (PodBuildError, ValueError, TypeError) as error:
             cause = str(error) if isinstance(error, PodBuildError) else explain(error)
             yield Finding("fault", str(task), f"the task would fail. {cause}")
             return
-        path = recipe.template_file or self._builder.defaults.template_file or ""
-        yield from self._against_stock(str(task), plain, path, recipe, identity)
+        path = config.template_file or self._builder.defaults.template_file or ""
+        yield from self._against_stock(str(task), plain, path, config, identity)
         if self._builder.options.numa_profile != "none" and (added := list(differences(plain, json.loads(final.body)))):
             yield Finding("ok", str(task), f"the NUMA profile adds {', '.join(found.path for found in added)}")
-        if final.note:
-            yield Finding("warning", str(task), final.note)
-        if recipe.override is not None:
+        if final.warning:
+            yield Finding("warning", str(task), final.warning)
+        if config.override is not None:
             template = to_wire(self._builder.templates.get(path).pod)
-            for message, fix in override_surprises(template, to_wire(recipe.override), plain):
+            for message, fix in override_surprises(template, to_wire(config.override), plain):
                 yield Finding("warning", str(task), message, fix)
         mistakes = invalid_names(plain) + invalid_quantities(plain)
         yield from (Finding("fault", str(task), f"the API server would refuse the pod. {text}") for text in mistakes)
@@ -72,14 +72,14 @@ class Comparison:
             yield from self._dry_run(self._kube, str(task), final, identity)
 
     def _against_stock(
-        self, subject: str, ours: Wire, path: str, recipe: Recipe, identity: Identity
+        self, subject: str, ours: Wire, path: str, config: PodConfig, identity: Identity
     ) -> Iterator[Finding]:
         defaults = self._builder.defaults
         try:
             template = PodGenerator.deserialize_model_file(path) if path else PodGenerator.deserialize_model_dict({})
-            image = recipe.image or defaults.image
+            image = config.image or defaults.image
             theirs = compat.sanitize(
-                stock.construct(template, recipe.override, identity, defaults.namespace, image, hook=True)
+                stock.construct(template, config.override, identity, defaults.namespace, image, hook=True)
             )
         except Exception as error:
             # Only the type is shown, because a YAML error quotes the file.
@@ -104,7 +104,7 @@ class Comparison:
         if key not in self._dry_run_results:
             self._dry_run_results[key] = kube.dry_run(pod.namespace, pod.body)
         if refusal := self._dry_run_results[key]:
-            level: Any = "warning" if refusal[0] is Refusal.QUOTA_FULL else "fault"
+            level: Any = "warning" if refusal[0] else "fault"
             yield Finding(level, subject, f"the dry run failed. {refusal[1]}")
 
 

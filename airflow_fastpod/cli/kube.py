@@ -1,69 +1,71 @@
-"""Blocking calls to the API server, made through the launcher's own HTTP code so that they prove it works."""
+"""Blocking calls to the API server for the commands. They use the launcher's own client, and so prove that it works."""
 
 from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
 from airflow_fastpod.errors import FastPodError
-from airflow_fastpod.launcher.api import Api, Reply, pods_path
-from airflow_fastpod.launcher.refusals import Refusal, classify
-from airflow_fastpod.messages import Connect
-from airflow_fastpod.redaction import redact
+from airflow_fastpod.kube.client import ApiClient, pods_path
+from airflow_fastpod.kube.errors import ApiError, QuotaError
+from airflow_fastpod.protocol import Connect
 
 _DEADLINE_SECONDS = 35
+T = TypeVar("T")
 
 
 class KubeError(FastPodError):
-    def __init__(self, what: str, reply: Reply) -> None:
-        super().__init__(f"Cannot {what}: {reply.summary()}")
-        self.status = reply.status
+    def __init__(self, what: str, error: ApiError) -> None:
+        super().__init__(f"Cannot {what}: {error}")
+        self.status = error.status
 
 
 class Kube:
     def __init__(self, connection: Connect) -> None:
         self._connection = connection
 
-    def call(self, method: str, path: str, body: bytes | None = None, **params: str) -> Reply:
-        async def once() -> Reply:
-            api = Api(self._connection, deadline=_DEADLINE_SECONDS)
+    def run(self, what: str, work: Callable[[ApiClient], Awaitable[T]]) -> T:
+        """Return the result of `work`. Raises KubeError, whose message says "Cannot", and then `what`."""
+
+        async def with_client() -> T:
+            client = ApiClient(self._connection, deadline=_DEADLINE_SECONDS)
             try:
-                return await api.call(method, path, body, params=params)
+                return await work(client)
             finally:
-                await api.close()
+                await client.close()
 
-        return asyncio.run(once())
+        try:
+            return asyncio.run(with_client())
+        except ApiError as error:
+            raise KubeError(what, error) from None
 
-    def items(self, path: str) -> Iterator[Any]:
-        """Raises KubeError."""
-        params = {"limit": "500"}
-        while True:
-            reply = self.call("GET", path, None, **params)
-            if not reply.ok:
-                raise KubeError(f"list {path.rpartition('/')[2]}", reply)
-            page = json.loads(reply.body)
-            yield from page["items"]
-            if not page["metadata"].get("continue"):
-                return
-            params["continue"] = page["metadata"]["continue"]
+    def version(self) -> str:
+        reply = self.run("reach the API server", lambda client: client.request("GET", "/version"))
+        return str(json.loads(reply).get("gitVersion"))
+
+    def items(self, path: str) -> list[Any]:
+        found: list[Any] = []
+        self.run(f"list {path.rpartition('/')[2]}", lambda client: client.list(path, dict, found.append))
+        return found
 
     def may(self, verb: str, resource: str, namespace: str) -> bool:
-        """Raises KubeError."""
         kind, _, part = resource.partition("/")
         asked = {"verb": verb, "resource": kind, "subresource": part, "namespace": namespace}
         body = json.dumps({"spec": {"resourceAttributes": asked}}).encode()
-        reply = self.call("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", body)
-        if not reply.ok:
-            raise KubeError("ask the API server for our rights", reply)
-        return bool(json.loads(reply.body)["status"]["allowed"])
+        path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+        reply = self.run("ask the API server for our rights", lambda client: client.request("POST", path, body))
+        return bool(json.loads(reply)["status"]["allowed"])
 
-    def dry_run(self, namespace: str, body: bytes) -> tuple[Refusal, str] | None:
-        """Why the server would refuse this pod, if it would. Nothing is created."""
-        reply = self.call("POST", pods_path(namespace), body, dryRun="All")
-        if reply.ok:
+    def dry_run(self, namespace: str, body: bytes) -> tuple[bool, str] | None:
+        """Return None if the server would accept this pod. Else return whether the pod would only wait, and why."""
+
+        async def submit(client: ApiClient) -> tuple[bool, str] | None:
+            try:
+                await client.request("POST", pods_path(namespace), body, params={"dryRun": "All"})
+            except ApiError as error:
+                return isinstance(error, QuotaError) and not error.never_fits, error.describe(json.loads(body))
             return None
-        refusal, message = classify(reply)
-        quoted = None if refusal in (Refusal.QUOTA_FULL, Refusal.NEVER_FITS) else json.loads(body)
-        return refusal, f"{reply.summary()}: {redact(message, quoted)}" if reply.status else reply.summary()
+
+        return self.run("submit a dry run", submit)

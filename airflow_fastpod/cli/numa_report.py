@@ -9,7 +9,6 @@ from typing import Any
 
 from kubernetes import client, config
 
-from airflow_fastpod.bridge.credentials import describe_connection
 from airflow_fastpod.cli.kube import Kube, KubeError
 from airflow_fastpod.cli.site import PLAIN_TASK, DagTask, Site
 from airflow_fastpod.errors import FastPodError, PodBuildError
@@ -20,6 +19,7 @@ from airflow_fastpod.numa.resources import PodResources
 from airflow_fastpod.numa.topology import Topology
 from airflow_fastpod.pods.models import Wire
 from airflow_fastpod.redaction import explain
+from airflow_fastpod.scheduler.credentials import describe_connection
 
 _TOPOLOGIES = "/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies"
 
@@ -49,11 +49,11 @@ def build_report(arguments: argparse.Namespace) -> Wire:
 
 def _describe(site: Site, subject: str, task: DagTask) -> tuple[PodResources, Wire]:
     try:
-        recipe, remarks = site.recipe(task), []
+        config, remarks = site.pod_config(task), []
         try:
             spec = site.build(task)[1]["spec"]
         except PodBuildError as error:
-            if not recipe.numa:
+            if not config.numa:
                 raise
             remarks.append(f"The task would fail. {error}")
             opted_out = task._replace(executor_config={**task.executor_config, "fastpod": {"numa": False}})

@@ -13,16 +13,18 @@ from airflow.exceptions import AirflowConfigException
 from kubernetes.client import V1Pod
 
 from airflow_fastpod import compat
-from airflow_fastpod.bridge.credentials import describe_connection
-from airflow_fastpod.bridge.intake import Intake
-from airflow_fastpod.bridge.settings import Settings
 from airflow_fastpod.cli.kube import Kube
 from airflow_fastpod.errors import ConfigError, FastPodError, suggest
 from airflow_fastpod.executor import FastPodKubernetesExecutor
-from airflow_fastpod.messages import TaskName
-from airflow_fastpod.pods.builder import BuiltPod, Recipe
+from airflow_fastpod.pods.body import BuiltPod
+from airflow_fastpod.pods.builder import PodConfig
 from airflow_fastpod.pods.identity import Identity, identity_of
+from airflow_fastpod.protocol import TaskName
 from airflow_fastpod.redaction import explain, redact
+from airflow_fastpod.scheduler.credentials import describe_connection
+from airflow_fastpod.scheduler.log import Log
+from airflow_fastpod.scheduler.settings import Settings
+from airflow_fastpod.scheduler.workloads import Workloads
 
 
 class DagTask(NamedTuple):
@@ -44,20 +46,29 @@ def configured_executors() -> list[str]:
     return [entry.strip() for entry in entries.split(",") if entry.strip()]
 
 
+class _WarningCollector(NamedTuple):
+    """Takes the place of the executor's logger."""
+
+    texts: list[str]
+
+    def warning(self, template: str, *arguments: object) -> None:
+        self.texts.append(template % arguments)
+
+
 class Site:
     def __init__(self, template: str | None = None) -> None:
         """Raises ConfigError."""
         try:
             self.executor = FastPodKubernetesExecutor()
             self.executor.job_id = 0
-            settings = Settings.read(self.executor, self.executor.timings)
+            settings = Settings.read(self.executor, self.executor.timeouts)
         except (AirflowConfigException, ValueError) as error:
             raise ConfigError(redact(str(error))) from None
         if template:
             settings = replace(settings, defaults=replace(settings.defaults, template_file=template))
         self.settings = settings
         self.warnings = list(settings.warnings)
-        self.intake = Intake(self.executor, settings, self.warnings.append)
+        self.workloads = Workloads(self.executor, settings, Log(lambda: _WarningCollector(self.warnings)))
 
     def connect(self) -> Kube:
         """With the executor's credentials. Raises FastPodError."""
@@ -72,17 +83,17 @@ class Site:
         args = ["python", "-m", "airflow.sdk.execution_time.execute_workload", "--json-string", "{}"]
         return identity_of(TaskName(task.dag_id, task.task_id, "fastpod-check", 1, -1), args, "0")
 
-    def recipe(self, task: DagTask) -> Recipe:
+    def pod_config(self, task: DagTask) -> PodConfig:
         """Raises PodBuildError."""
-        recipe = self.intake.recipe(task.queue, task.executor_config)
-        if recipe.override is None:
-            return recipe
+        config = self.workloads.pod_config(task.queue, task.executor_config)
+        if config.override is None:
+            return config
         # The scheduler reads overrides back from the database, which makes models of any plain dicts in them.
-        return recipe._replace(override=compat.model_from_wire(compat.sanitize(recipe.override), V1Pod))
+        return config._replace(override=compat.model_from_wire(compat.sanitize(config.override), V1Pod))
 
     def build(self, task: DagTask) -> tuple[BuiltPod, Any]:
         """The pod, and its wire form. Raises PodBuildError."""
-        pod = self.intake.builder.build(self.recipe(task), self.identity(task), "check")
+        pod = self.workloads.builder.build(self.pod_config(task), self.identity(task), "check")
         return pod, json.loads(pod.body)
 
     def read_dags(self, folder: str | None, dag_id: str | None) -> tuple[list[DagTask], dict[str, str]]:

@@ -1,1 +1,1 @@
-"""The process that talks to Kubernetes, so that the scheduler never waits for it. It loads no Airflow."""
+"""The process that makes every call to Kubernetes for the executor. It loads no Airflow."""

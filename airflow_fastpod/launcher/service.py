@@ -1,89 +1,100 @@
-"""Puts the launcher's parts together, and hands each order to the right one."""
+"""Puts the launcher's parts together, and hands each command to the right one."""
 
 from __future__ import annotations
 
 import asyncio
-import time
 
-from airflow_fastpod import messages as m
-from airflow_fastpod.launcher.api import Api
-from airflow_fastpod.launcher.creates import Creator
-from airflow_fastpod.launcher.dispatch import Dispatcher
-from airflow_fastpod.launcher.disposals import CLEAN_UP, Claiming, Disposal, Hands, Sweeping
-from airflow_fastpod.launcher.gates import Gates
-from airflow_fastpod.launcher.listing import survey
+from airflow_fastpod import protocol
+from airflow_fastpod.kube.client import ApiClient
+from airflow_fastpod.launcher.admission.cache import EquivalenceCache
+from airflow_fastpod.launcher.change_pod import PodChanger
+from airflow_fastpod.launcher.create_pod import PodCreator
+from airflow_fastpod.launcher.informer.skip_cache import SkipCache
+from airflow_fastpod.launcher.informer.tracker import PodTracker
+from airflow_fastpod.launcher.informer.watch import Watch
+from airflow_fastpod.launcher.list_pods import list_pods
 from airflow_fastpod.launcher.reporter import Reporter
-from airflow_fastpod.launcher.skip_cache import SkipCache
-from airflow_fastpod.launcher.tracker import Tracker
-from airflow_fastpod.launcher.watch import Watch
+from airflow_fastpod.launcher.tasks import Clock, spawn
+from airflow_fastpod.launcher.work_queue import CLEAN_UP, WorkQueue
 
 
 class Service:
-    def __init__(self, config: m.Configure, connection: m.Connect, reporter: Reporter) -> None:
+    def __init__(
+        self, config: protocol.Configure, connection: protocol.Connect, reporter: Reporter, clock: Clock
+    ) -> None:
         self._config = config
         self._reporter = reporter
-        self._api = api = Api(
+        self._clock = clock
+        self._client = client = ApiClient(
             connection,
-            deadline=config.timings.call_deadline,
+            deadline=config.timeouts.call_deadline,
             headers=config.headers,
             tcp_keepalive=config.tcp_keepalive,
-            observe=reporter.observe_call,
+            on_reply=reporter.record_reply,
         )
-        self._dispatcher = Dispatcher(config.max_concurrent_requests, config.max_requests_per_second, reporter)
-        self._gates = Gates(config, self._dispatcher.submit, reporter)
-        self._skip = SkipCache(reporter.counters, enabled=config.skip_completed)
-        self._tracker = Tracker(config.owner, api, self._dispatcher, self._gates, self._skip, reporter)
-        self._creator = Creator(config, api, self._dispatcher, self._gates, self._tracker, reporter)
-        self._hands = Hands(api, self._tracker, self._dispatcher.lease, reporter, config.delete_options)
-        self._watches = [Watch(namespace, config, api, self._tracker, reporter) for namespace in config.namespaces]
-        self._surveys: set[asyncio.Task[None]] = set()
-        self._being_swept: set[str] = set()
+        self._queue = queue = WorkQueue(config.max_concurrent_requests, config.max_requests_per_second, reporter, clock)
+        self._cache = EquivalenceCache(config, queue.submit, reporter, clock)
+        self._skip_cache = SkipCache(reporter.counters, enabled=config.skip_completed, clock=clock)
+        self._tracker = tracker = PodTracker(config, client, queue, self._cache, self._skip_cache, reporter)
+        self._creator = PodCreator(config, client, queue, self._cache, tracker, reporter)
+        self._changer = PodChanger(config, client, queue, tracker, reporter, clock)
+        self._watches: dict[tuple[str, bool], Watch] = {}
+        for namespace in config.namespaces:
+            self._ensure_watch(namespace, is_worker=True)
 
-    def obey(self, order: m.Order) -> None:
-        submit = self._dispatcher.submit
-        match order:
-            case m.Create():
-                self._creator.add(order)
-            case m.Dispose():
-                disposal = Disposal(order, self._hands)
-                self._creator.when_no_create_in_flight(order.launch, lambda: submit(disposal))
-            case m.Cancel():
-                self._creator.cancel(order.launch)
-            case m.Lease():
-                self._dispatcher.lease.renew(order.until)
-                self._dispatcher.wake()
-            case m.Claim():
-                submit(Claiming(order, self._hands))
-            case m.Sweep() if order.worker.pod.uid not in self._being_swept:
-                submit(Sweeping(order, self._hands, self._being_swept))
-            case m.Survey():
-                task = asyncio.create_task(survey(order, self._config, self._api, self._reporter))
-                self._surveys.add(task)
-                task.add_done_callback(self._surveys.discard)
-            case m.Compare():
-                for pod in order.pods:
-                    self._tracker.expect(pod)
-                for watch in self._watches:
-                    watch.compare()
-            case m.Connect():
-                self._api.connect(order)
+    def handle(self, command: protocol.Command) -> None:
+        match command:
+            case protocol.Create():
+                self._ensure_watch(command.namespace, is_worker=command.is_worker)
+                self._creator.create(command)
+            case protocol.ChangePod():
+                self._ensure_watch(command.pod.namespace, is_worker=command.pod.is_worker)
+                call = self._changer.change(command)
+                self._creator.after_create(command.launch, lambda: self._queue.submit(call))
+            case protocol.Cancel():
+                self._creator.cancel(command.launch)
+            case protocol.LaunchPermit():
+                self._queue.permit.renew(command.until)
+                self._queue.wake()
+            case protocol.SweepPod():
+                self._changer.sweep(command)
+            case protocol.ListPods():
+                spawn("Listing pods", list_pods(command, self._config.namespaces, self._client, self._reporter))
+            case protocol.Resync():
+                self._resync(command.pods)
+            case protocol.Connect():
+                self._connect(command)
 
     def tick(self) -> None:
-        self._creator.drop_expired()
-        self._gates.tidy()
-        self._reporter.send_tally(
-            {
-                **self._gates.gauges(),
-                "skip_cache.size": len(self._skip),
-                "request_limit": int(self._dispatcher.limit),
-            }
-        )
+        self._cache.tick()
+        self._queue.wake()  # creates that wait for clean-up must go on if it has stalled
+        self._reporter.send_metrics({"skip_cache.size": len(self._skip_cache), "request_limit": int(self._queue.limit)})
 
     async def close(self, clean_up_seconds: float) -> None:
-        """Create nothing more. Pods that are not cleaned up in time are swept by the next scheduler."""
+        """Create nothing more. The next scheduler sweeps the pods that are not cleaned up in time."""
         self._creator.cancel_all()
-        for watch in self._watches:
+        for watch in self._watches.values():
             watch.stop()
-        deadline = time.monotonic() + clean_up_seconds
-        while self._dispatcher.is_busy_with(CLEAN_UP) and time.monotonic() < deadline:  # noqa: ASYNC110
+        deadline = self._clock() + clean_up_seconds
+        while self._queue.is_busy_with(CLEAN_UP) and self._clock() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
+
+    def _ensure_watch(self, namespace: str, *, is_worker: bool) -> None:
+        """Start a watch, if there is none. Pods that are no workers need their own, and most schedulers have none."""
+        key = ("" if "" in self._config.namespaces else namespace, is_worker)
+        if key not in self._watches:
+            parts = self._config, self._client, self._tracker, self._reporter, self._clock
+            self._watches[key] = Watch(key[0], *parts, is_worker=is_worker)
+
+    def _resync(self, pods: list[protocol.PodRef]) -> None:
+        for pod in pods:
+            self._ensure_watch(pod.namespace, is_worker=pod.is_worker)
+            self._tracker.expect(pod)
+        for watch in self._watches.values():
+            watch.resync()
+
+    def _connect(self, connection: protocol.Connect) -> None:
+        try:
+            self._client.connect(connection)
+        except OSError as error:  # the files are being rotated, and are sent again when that is done
+            self._reporter.warn("certificates", f"The new certificates cannot be used, so the last ones stay: {error}")

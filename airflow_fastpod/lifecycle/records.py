@@ -1,123 +1,201 @@
-"""What the ledger is told, what it keeps, and what it hands out."""
+"""The facts that are recorded about tasks, launches and pods. Whatever can be derived from them is not stored."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from datetime import datetime
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from airflow_fastpod.lifecycle.states import State
-from airflow_fastpod.messages import Create, Order, PodRef, PodState, TaskName, Timings
+from airflow_fastpod.lifecycle.actions import Release, Replace
+from airflow_fastpod.protocol import Create, ListedPod, Phase, PodAction, PodRef, PodState, TaskName, Timeouts
+from airflow_fastpod.waits import Wait, WaitReason
 
-# The row states in which a task has, or waits for, a pod.
-ACTIVE_ROW_STATES = ("queued", "running", "restarting")
+# The states in which a task instance has a pod, or waits for one.
+ACTIVE_STATES = ("queued", "running", "restarting")
 
 
 @dataclass(frozen=True)
 class Policy:
+    """The settings that decisions depend on."""
+
+    owner: str  # our job id, as a label
     job: int | None  # None under `dag.test()`, which has no scheduler job
     delete_pods: bool = True
     delete_failed_pods: bool = False
     sidecar_grace: float = 10
-    relaunches: int = 1  # -1 for no limit
+    relaunches: float = 1
     no_relaunch_reasons: frozenset[str] = frozenset({"Error"})
     fatal_waiting_reasons: frozenset[str] = frozenset()
-    timings: Timings = field(default_factory=Timings)
+    queued_timeout: float = 600  # after which Airflow queues a task again
+    requeues: int = 2  # how often it does so, before it fails the task and skips its retries
+    reports_running_callbacks: bool = False  # from Airflow 3.4 the worker does, and fails if we have
+    timeouts: Timeouts = field(default_factory=Timeouts)
 
     def keeps_pod(self, *, failed: bool) -> bool:
         return not self.delete_pods or (failed and not self.delete_failed_pods)
 
 
-class Row(NamedTuple):
+class TaskInstance(NamedTuple):
+    """The columns that we read of a task instance. A callback has only a state."""
+
     state: str | None
     try_number: int
     job: int | None
-    queued_at: Any
+    queued_at: datetime | None
+    hostname: str | None
 
 
-class Verdict(Enum):
-    """What a task's row says of a launch."""
+class AuditHistory(NamedTuple):
+    """What the audit log says about a try, whichever scheduler wrote it."""
 
-    WAITING = auto()
+    requeues: int = 0
+    last_wait: WaitReason | None = None
+
+
+class Intent(Enum):
+    """What Airflow wants of a launch."""
+
+    RUN = auto()
+    WITHDRAW = auto()  # it has ended the task itself, or has handed it over again
+    REVOKE = auto()
+    NONE = auto()  # the pod is ours, but turned up after its launch was closed
+
+
+class Status(Enum):
+    """What a task instance means for one launch."""
+
+    UNREAD = auto()
+    QUEUED = auto()
     STARTED = auto()
     FINISHED = auto()
-    ELSEWHERE = auto()  # another scheduler's now
-    STALE = auto()  # cleared, retried or queued anew
+    OTHER_SCHEDULER = auto()
+    REQUEUED = auto()  # the same try has been queued anew, as after a deferral
+    GONE = auto()  # a retry or a clearing has replaced it
+
+
+class Stage(Enum):
+    """How far a launch has come. This is for people: no decision depends on it."""
+
+    QUEUED = auto()
+    CREATING = auto()
+    CANCELLED = auto()
+    ADOPTING = auto()
+    PENDING = auto()
+    RUNNING = auto()
+    ENDED = auto()
+    CLEANING_UP = auto()
 
 
 @dataclass(slots=True, eq=False)
 class Task:
-    """One hand-over from Airflow. It holds one slot, through however many launches it takes."""
+    """A task or callback that Airflow has handed over. It holds one slot, however many launches it takes."""
 
     key: Hashable
-    row_id: str
+    id: str
     name: TaskName
-    payload: Any = None  # what a pod is built from; an adopted task has none
+    workload: object = None  # what a pod is built from; an adopted task has none
     priority: int = 0
-    expires: float = math.inf
-    queued_at: Any = None
+    token_deadline: float = math.inf  # a pod created later would find its token expired
+    is_callback: bool = False
+    queued_at: datetime | None = None  # as first read
+    queued_since: float = 0  # the same on our clock
+    queued_deadline: float = math.inf  # shortly before Airflow's queued timeout
+    history: AuditHistory | None = None
+    reported_running: bool = False
     relaunches: int = 0
-    told_of_wait: bool = False
-
-    def judge(self, row: Row | None, job: int | None) -> Verdict:
-        if row is None or row.try_number != self.name.try_number:
-            return Verdict.STALE
-        if job is None and row.state in (None, "scheduled"):
-            return Verdict.WAITING  # `dag.test()` does not always mark its tasks queued
-        foreign = job is not None and row.job != job
-        if row.state not in ACTIVE_ROW_STATES:
-            return Verdict.STALE if foreign else Verdict.FINISHED
-        if foreign:
-            return Verdict.ELSEWHERE
-        # A deferred task comes back with the same id, try and job. Only this tells its turns apart.
-        if self.queued_at is not None and row.queued_at != self.queued_at:
-            return Verdict.STALE
-        return Verdict.WAITING if row.state == "queued" else Verdict.STARTED
+    earlier_failure: str | None = None  # why our own pod ended, if we then found the task in another
 
 
-class Ending(NamedTuple):
-    failure: str | None = None
-    may_relaunch: bool = False
+@dataclass(slots=True, eq=False)
+class PodRecord:
+    ref: PodRef
+    owner: str
+    state: PodState
+    changed_at: float  # when its phase, or its reason for waiting, last changed
+    adopted_from: str | None = None
+    has_run: bool = False
+    deleting_since: float | None = None  # only if it was deleted before its task's container had ended
+    gone: bool = False
+    in_flight: PodAction | None = None
+    done: tuple[PodAction, ...] = ()
+    refusals: dict[PodAction, int] = field(default_factory=dict)
+    refused_at: float = 0
+
+    @property
+    def is_live(self) -> bool:
+        return not (self.gone or self.state.ended)
+
+    @property
+    def is_being_adopted(self) -> bool:
+        return self.adopted_from is not None and PodAction.ADOPT not in self.done
 
 
 @dataclass(slots=True, eq=False)
 class Launch:
-    """One pod, from the wish for it to its clean-up."""
+    """One attempt to give a task a pod, from the request to that pod's clean-up."""
 
     id: str
-    state: State
-    task: Task | None  # None for a pod of ours that turned up after its record was closed
-    holds_slot: bool = True
-    create: Create | None = None
-    pod: PodRef | None = None
-    seen: PodState = field(default_factory=PodState)
-    ending: Ending = field(default_factory=Ending)
-    errand: Order | None = None  # the unanswered order that a new launcher must be given again
-    unwanted: bool = False  # its pod is to be deleted unless it has started
-    doomed: bool = False  # its pod is to be deleted whatever the policy
-    maybe_foreign: bool = False
-    pull_failing_since: float | None = None
-    deleting_since: float | None = None
-    stale_since: float | None = None
+    task: Task
+    begins_at: float
+    intent: Intent = Intent.RUN
+    task_instance: TaskInstance | None = None
+    read_at: float = -math.inf
+    inactive_since: float | None = None  # when the task instance was first read as not this launch's to run
+    create: Create | None = None  # until the launcher has answered it
+    cancelled: bool = False
+    refusal: str | None = None  # why no pod can be built or created
+    refused_at: float = 0
+    wait: Wait | None = None
+    wait_since: float = 0
+    wait_is_lasting: bool = False
+    pod: PodRecord | None = None
+    listed_pods: list[ListedPod] | None = None  # all the pods of its task instance, once they have been listed
+    outcome: Release | Replace | None = None
 
     @property
-    def pod_name(self) -> str:
-        return f"Pod {self.pod.namespace}/{self.pod.name}" if self.pod else "The pod"
+    def holds_slot(self) -> bool:
+        return self.intent is Intent.RUN and self.outcome is None
 
+    @property
+    def hostname(self) -> str:
+        """The host that has started the task. By default this is the name of its pod."""
+        return ((self.task_instance and self.task_instance.hostname) or "").partition(".")[0]
 
-class Outcome(NamedTuple):
-    """A slot is free. With no state, there is nothing to tell Airflow."""
+    @property
+    def needs_recheck(self) -> bool:
+        """Whether the task instance must be read again and again, as no event would show that it has changed."""
+        return self.pod is None or self.pod.state.phase is not Phase.RUNNING or self.inactive_since is not None
 
-    task: Task
-    state: str | None
-    cause: str | None = None
+    def status(self, job: int | None) -> Status:
+        instance, task = self.task_instance, self.task
+        if instance is None:
+            return Status.UNREAD if self.read_at == -math.inf else Status.GONE
+        if instance.try_number != task.name.try_number:
+            return Status.GONE
+        if job is None and instance.state in (None, "scheduled"):
+            return Status.QUEUED  # `dag.test()` does not always mark its tasks as queued
+        is_ours = job is None or task.is_callback or instance.job == job
+        if instance.state not in ACTIVE_STATES:
+            return Status.FINISHED if is_ours else Status.REQUEUED
+        if not is_ours:
+            return Status.OTHER_SCHEDULER
+        # A deferred task comes back with the same id, try and job. Only this tells its turns apart.
+        if task.queued_at is not None and instance.queued_at != task.queued_at:
+            return Status.REQUEUED
+        return Status.QUEUED if instance.state == "queued" else Status.STARTED
 
-
-class Note(NamedTuple):
-    """An entry for the task's audit log."""
-
-    task: Task
-    event: str
-    text: str
+    @property
+    def stage(self) -> Stage:
+        pod = self.pod
+        if not self.holds_slot:
+            return Stage.CLEANING_UP
+        if self.refusal or (pod and not pod.is_live):
+            return Stage.ENDED
+        if pod.is_being_adopted if pod else self.task.workload is None:
+            return Stage.ADOPTING
+        if pod:
+            return Stage.RUNNING if pod.state.phase is Phase.RUNNING else Stage.PENDING
+        return Stage.CANCELLED if self.cancelled else Stage.CREATING if self.create else Stage.QUEUED

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from airflow_fastpod.labels import EXECUTOR_LABEL, OWNER_LABEL
+from airflow_fastpod.labels import EXECUTOR_LABEL, WORKER_LABEL
 from airflow_fastpod.numa.resources import PodResources, Wire
 
 DETECTION_MODES = ("all", "none", "only-exclusive")
@@ -30,7 +30,7 @@ class NodePod(NamedTuple):
             pod["status"].get("phase", ""),
             pod["spec"].get("schedulerName", "default-scheduler"),
             PodResources(pod["spec"]).holds_exclusive_resources,
-            OWNER_LABEL in labels and EXECUTOR_LABEL in labels,
+            WORKER_LABEL in labels and EXECUTOR_LABEL in labels,
         )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import os
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -13,9 +14,11 @@ from airflow.providers.cncf.kubernetes.kubernetes_helper_functions import (
 )
 from airflow.providers.cncf.kubernetes.pod_generator import PodGenerator, workload_to_command_args
 
-from airflow_fastpod.messages import TaskName
+from airflow_fastpod import compat
+from airflow_fastpod.protocol import TaskName
 
 _SUFFIX_LENGTH = 8
+_worker_args: Callable[[Any], list[str]] = workload_to_command_args
 
 
 class Identity(NamedTuple):
@@ -24,17 +27,32 @@ class Identity(NamedTuple):
     labels: dict[str, str]
     annotations: dict[str, str]
     args: list[str]
+    workload_id: str = ""
+    is_callback: bool = False
 
 
-def task_name(ti: Any) -> TaskName:
-    return TaskName(ti.dag_id, ti.task_id, ti.run_id, ti.try_number, ti.map_index)
+def task_name(ti: compat.TaskInstance) -> TaskName:
+    return TaskName(*ti.key)
 
 
-def identify(workload: Any, owner: str) -> Identity:
-    return identity_of(task_name(workload.ti), workload_to_command_args(workload), owner)
+def identify(workload: compat.TaskWorkload, owner: str) -> Identity:
+    return identity_of(task_name(workload.ti), _worker_args(workload), owner, str(workload.ti.id))
 
 
-def identity_of(task: TaskName, args: list[str], owner: str) -> Identity:
+def callback_name(workload: compat.CallbackWorkload) -> TaskName:
+    """Return a name that lets a callback's pod carry a task's labels, which mutation hooks count on."""
+    _, _, rest = (workload.log_path or "").partition("/")
+    dag_id, _, run_id = rest.rpartition("/")[0].partition("/")
+    return TaskName(dag_id or "unknown", "callback", run_id or "unknown", 1, -1)
+
+
+def callback_identity(workload: compat.CallbackWorkload, owner: str, relaunches: int) -> Identity:
+    """Return a callback's identity. Its name is not random, so that two schedulers cannot both create its pod."""
+    identity = identity_of(callback_name(workload), _worker_args(workload), owner, workload.callback.id)
+    return identity._replace(name=f"callback-{workload.callback.id}-{relaunches + 1}", is_callback=True)
+
+
+def identity_of(task: TaskName, args: list[str], owner: str, workload_id: str = "") -> Identity:
     labels = PodGenerator.build_labels_for_k8s_executor_pod(
         dag_id=task.dag_id,
         task_id=task.task_id,
@@ -43,18 +61,18 @@ def identity_of(task: TaskName, args: list[str], owner: str) -> Identity:
         map_index=task.map_index,
         airflow_worker=owner,
     )
-    mend_labels(labels)
+    fix_labels(labels)
     annotations = {"dag_id": task.dag_id, "task_id": task.task_id, "try_number": str(task.try_number)}
     if task.map_index >= 0:
         annotations["map_index"] = str(task.map_index)
     if task.run_id:
         annotations["run_id"] = task.run_id
     suffix = base64.b32encode(os.urandom(5)).decode().lower()
-    return Identity(task, f"{_name_stem(task.dag_id, task.task_id)}-{suffix}", labels, annotations, args)
+    return Identity(task, f"{_name_stem(task.dag_id, task.task_id)}-{suffix}", labels, annotations, args, workload_id)
 
 
-def mend_labels(labels: dict[str, str]) -> None:
-    """An id with no ASCII letter or digit leaves the provider with `-<hash>`, which is no valid label."""
+def fix_labels(labels: dict[str, str]) -> None:
+    """Fix the invalid label `-<hash>`, which the provider makes of an id with no ASCII letter or digit."""
     for key in ("dag_id", "task_id", "run_id"):
         if labels.get(key, "").startswith("-"):
             labels[key] = labels[key][1:]

@@ -10,13 +10,13 @@ from kubernetes.client import V1Pod
 
 from airflow_fastpod import compat
 from airflow_fastpod.labels import OUR_PREFIX
-from airflow_fastpod.messages import TaskName
 from airflow_fastpod.options import Options
 from airflow_fastpod.pods import stock
-from airflow_fastpod.pods.builder import Defaults, PodBuilder, Recipe
+from airflow_fastpod.pods.builder import Defaults, PodBuilder, PodConfig
 from airflow_fastpod.pods.identity import identity_of
 from airflow_fastpod.pods.models import Wire
 from airflow_fastpod.pods.templates import Template, TemplateCache
+from airflow_fastpod.protocol import TaskName
 from airflow_fastpod.redaction import explain
 
 
@@ -48,7 +48,7 @@ def merge_mismatch() -> str | None:
         for wire in (None, _sample("override", 2), _sample("", 0)):
             override = wire and compat.model_from_wire(wire, V1Pod)
             expected = compat.sanitize(stock.construct(template.pod, override, identity, "default", "image"))
-            built = builder.build_from(template, Recipe(override=override), identity, "launch")
+            built = builder.build_from(template, PodConfig(override=override), identity, "launch")
             if paths := [found.path for found in differences(expected, json.loads(built.body))]:
                 return ", ".join(paths)
     except Exception as error:

@@ -7,7 +7,7 @@ from typing import Any
 from airflow.providers.cncf.kubernetes.pod_generator import PodGenerator
 from kubernetes.client import V1Pod
 
-from airflow_fastpod.labels import OWNER_LABEL
+from airflow_fastpod.labels import WORKER_LABEL
 from airflow_fastpod.pods.identity import Identity
 
 
@@ -25,7 +25,7 @@ def construct(
         **identity.task._asdict(),
         pod_id=identity.name,
         args=list(identity.args),
-        scheduler_job_id=identity.labels[OWNER_LABEL],
+        scheduler_job_id=identity.labels[WORKER_LABEL],
         namespace=namespace,
         kube_image=image,
         date=None,

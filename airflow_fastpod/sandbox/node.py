@@ -11,8 +11,8 @@ from typing import Any
 
 import asyncpg
 
-from airflow_fastpod.launcher.api import Api
-from airflow_fastpod.messages import Connect
+from airflow_fastpod.kube.client import ApiClient
+from airflow_fastpod.protocol import Connect
 from airflow_fastpod.sandbox.stand_in.hollow_node import HollowNode
 from airflow_fastpod.sandbox.stand_in.process_node import ProcessNode, serve_logs
 
@@ -20,7 +20,7 @@ from airflow_fastpod.sandbox.stand_in.process_node import ProcessNode, serve_log
 async def _main(arguments: argparse.Namespace, kubeconfig: Any) -> None:
     cluster, user = kubeconfig["clusters"][0]["cluster"], kubeconfig["users"][0]["user"]
     authority = cluster["certificate-authority"]
-    api = Api(Connect(cluster["server"], {"Authorization": f"Bearer {user['token']}"}, ca_file=authority))
+    api = ApiClient(Connect(cluster["server"], {"Authorization": f"Bearer {user['token']}"}, ca_file=authority))
     if arguments.name:
         await serve_logs(arguments.log_port, Path(authority))
         await ProcessNode(api).follow("", {"fieldSelector": f"spec.nodeName={arguments.name}"})

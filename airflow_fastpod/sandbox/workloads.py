@@ -76,7 +76,7 @@ def make_workload(
     )
 
 
-def queue_rows(batch: Sequence[Any], job: int) -> None:
+def queue_rows(batch: Sequence[Any], job: int, state: str = "queued") -> None:
     """Write the task instances of these workloads, which must belong to new DAG runs, as queued by `job`."""
     now = datetime.now(timezone.utc)
     runs = {(workload.ti.dag_id, workload.ti.run_id) for workload in batch}
@@ -87,7 +87,7 @@ def queue_rows(batch: Sequence[Any], job: int) -> None:
         {
             **{name: getattr(workload.ti, name) for name in copied},
             **_identity_columns(workload.ti),
-            "state": "queued",
+            "state": state,
             "queued_by_job_id": job,
             "queued_dttm": now,
             "pool": "default_pool",

@@ -14,12 +14,11 @@ import msgspec
 from cryptography.fernet import Fernet
 
 from airflow_fastpod.errors import FastPodError
-from airflow_fastpod.labels import LAUNCH_ANNOTATION, OWNER_LABEL
+from airflow_fastpod.labels import LAUNCH_ANNOTATION, OWNER_LABEL, WORKER_LABEL
 from airflow_fastpod.warm.agent import CLAIM_ID_LENGTH, RETIRE
 from airflow_fastpod.warm.keys import (
     CLAIM_ANNOTATION,
     EVICTION_ANNOTATIONS,
-    IDLE_OWNER_LABEL,
     SAFE_TO_EVICT,
     TASK_ANNOTATIONS,
     TASK_LABELS,
@@ -70,7 +69,7 @@ def claim_patch(
 def release_patch(uid: str, owner: str, launch: str) -> bytes:
     """Make a pod idle again whose task instance has finished."""
     idle = {CLAIM_ANNOTATION: "", SAFE_TO_EVICT: "true"}
-    return _patch(_tests_of_launch(uid, owner, launch), {IDLE_OWNER_LABEL: owner}, idle)
+    return _patch(_tests_of_launch(uid, owner, launch), {OWNER_LABEL: owner}, idle)
 
 
 def retire_patch(uid: str, owner: str) -> bytes:
@@ -85,7 +84,7 @@ def _patch(tests: list[_Operation], labels: Mapping[str, str], annotations: Mapp
     """Set these keys, and remove all others that differ between an idle pod and a claimed one."""
     operations = list(tests)
     for group, wanted, keys in (
-        ("labels", labels, TASK_LABELS | {IDLE_OWNER_LABEL}),
+        ("labels", labels, TASK_LABELS | {OWNER_LABEL}),
         ("annotations", annotations, _LATE_ANNOTATIONS),
     ):
         for key in sorted(keys):
@@ -99,7 +98,7 @@ def _patch(tests: list[_Operation], labels: Mapping[str, str], annotations: Mapp
 def _tests_of_idle(uid: str, owner: str) -> list[_Operation]:
     return [
         _test("/metadata/uid", uid),
-        _test(_path("labels", IDLE_OWNER_LABEL), owner),
+        _test(_path("labels", OWNER_LABEL), owner),
         _test(_path("annotations", CLAIM_ANNOTATION), ""),
     ]
 
@@ -107,7 +106,7 @@ def _tests_of_idle(uid: str, owner: str) -> list[_Operation]:
 def _tests_of_launch(uid: str, owner: str, launch: str) -> list[_Operation]:
     return [
         _test("/metadata/uid", uid),
-        _test(_path("labels", OWNER_LABEL), owner),  # another scheduler may have adopted it
+        _test(_path("labels", WORKER_LABEL), owner),  # another scheduler may have adopted it
         _test(_path("annotations", LAUNCH_ANNOTATION), launch),
     ]
 

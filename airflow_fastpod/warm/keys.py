@@ -1,9 +1,7 @@
 """The labels and annotations that tell an idle pod from a claimed one. Live pods outlast an upgrade, so they stay."""
 
-from airflow_fastpod.labels import EXECUTOR_LABEL, LAUNCH_ANNOTATION, OUR_PREFIX, OWNER_LABEL
+from airflow_fastpod.labels import EXECUTOR_LABEL, LAUNCH_ANNOTATION, OUR_PREFIX, TASK_INSTANCE_ANNOTATION, WORKER_LABEL
 
-# The job id of the scheduler that may claim the pod. Only an idle pod has it.
-IDLE_OWNER_LABEL = OUR_PREFIX + "owner"
 # The key of the pod's configuration. A warm pod keeps it when it is claimed.
 CONFIG_LABEL = OUR_PREFIX + "warm"
 # The sealed workload. It is empty while the pod is idle.
@@ -12,11 +10,11 @@ SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 
 # What a pod has only once it has a task.
 TASK_LABELS = frozenset(
-    {"dag_id", "task_id", "run_id", "try_number", "map_index", "ti_id", "airflow_version", EXECUTOR_LABEL, OWNER_LABEL}
+    {"dag_id", "task_id", "run_id", "try_number", "map_index", "ti_id", "airflow_version", EXECUTOR_LABEL, WORKER_LABEL}
 )
 TASK_ANNOTATIONS = frozenset(
     {"dag_id", "task_id", "run_id", "try_number", "map_index", "task_instance_id"}
-    | {LAUNCH_ANNOTATION, OUR_PREFIX + "task-instance"}
+    | {LAUNCH_ANNOTATION, TASK_INSTANCE_ANNOTATION}
 )
 # These keep autoscalers and the descheduler away from a running task. An idle pod must not hold a node.
 EVICTION_ANNOTATIONS = frozenset(

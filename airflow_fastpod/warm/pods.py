@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import msgspec
 from cryptography.fernet import Fernet
 
+from airflow_fastpod.labels import OWNER_LABEL
 from airflow_fastpod.options import Options
 from airflow_fastpod.warm import program
 from airflow_fastpod.warm.keys import (
     CLAIM_ANNOTATION,
     CONFIG_LABEL,
     EVICTION_ANNOTATIONS,
-    IDLE_OWNER_LABEL,
     SAFE_TO_EVICT,
     TASK_ANNOTATIONS,
     TASK_LABELS,
@@ -98,7 +98,7 @@ def idle_pod(config: WarmPodConfig, owner: str, options: Options) -> IdlePod:
     pod = msgspec.json.decode(config.pod)
     metadata, spec = pod["metadata"], pod["spec"]
     metadata["name"] = name
-    metadata["labels"].update({IDLE_OWNER_LABEL: owner, CONFIG_LABEL: config.key})
+    metadata["labels"].update({OWNER_LABEL: owner, CONFIG_LABEL: config.key})
     metadata["annotations"].update({SAFE_TO_EVICT: "true", CLAIM_ANNOTATION: ""})
     claim = {"path": program.CLAIM_FILE, "fieldRef": {"fieldPath": f"metadata.annotations['{CLAIM_ANNOTATION}']"}}
     spec["volumes"] = [*(spec.get("volumes") or ()), {"name": _VOLUME_NAME, "downwardAPI": {"items": [claim]}}]

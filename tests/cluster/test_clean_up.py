@@ -4,7 +4,7 @@ import pytest
 from airflow import settings
 from sqlalchemy import event
 
-from airflow_fastpod.lifecycle.states import State
+from airflow_fastpod.lifecycle.records import Stage
 from tests.support import kubelet
 from tests.support.fault_proxy import Delay
 from tests.support.rig import key_of, label
@@ -38,7 +38,7 @@ def test_each_finished_pod_costs_one_call(start, proxy, delete, on_failure, kept
     rig = start(policy(delete, on_failure))
     good, bad = rig.launch(5), rig.launch(5)
     rig.run(good + bad)
-    rig.until_seen(State.RUNNING, 10)
+    rig.until_seen(Stage.RUNNING, 10)
     rig.succeed(good)
     rig.move(bad, "running", kubelet.failed())
     rig.until_idle()
@@ -52,13 +52,13 @@ def test_each_finished_pod_costs_one_call(start, proxy, delete, on_failure, kept
 
 
 def test_calls_and_queries_per_task_stay_at_their_floor(start, proxy, queries):
-    rig = start(row_recheck=300, lease=900)
+    rig = start(task_recheck=300, launch_permit=900)
     rig.until(lambda: proxy.made("WATCH", 200))
     tasks = rig.queue(200)
     queries.clear()
     rig.beat()
     assert len(queries) == 1
-    rig.until_seen(State.PENDING, 200)
+    rig.until_seen(Stage.PENDING, 200)
     rig.succeed(tasks)
     rig.until_idle()
     assert len(queries) <= 8
@@ -76,8 +76,8 @@ def test_repeated_and_relisted_events_cost_no_query_and_no_call(start, proxy, qu
     queries.clear()
     proxy.calls.clear()
     arrivals = []
-    apply = rig.ledger.apply
-    rig.ledger.apply = lambda report: (arrivals.append(report), apply(report))
+    record = rig.store.record_report
+    rig.store.record_report = lambda report, now: (arrivals.append(report), record(report, now))
     for pod in rig.pods():
         rig.relabel(pod, touched="yes")
     rig.until(lambda: len(proxy.made("LIST")) >= 4)
@@ -93,11 +93,11 @@ def test_later_launch_under_the_same_key_is_not_swallowed(start):
     rig = start()
     (task,) = rig.launch()
     rig.move([task], "running", kubelet.RUNNING)
-    rig.until_seen(State.RUNNING)
+    rig.until_seen(Stage.RUNNING)
     rig.move([task], "up_for_reschedule", kubelet.SUCCEEDED)
     rig.until_idle()
     rig.queue_again(task)
-    rig.until_seen(State.PENDING)
+    rig.until_seen(Stage.PENDING)
     rig.succeed([task])
     rig.until_idle()
     assert [state for state, _ in rig.events[task.ti.key]] == ["up_for_reschedule", "success"]

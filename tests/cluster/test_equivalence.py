@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from airflow_fastpod.lifecycle.states import State
+from airflow_fastpod.lifecycle.records import Stage
 from tests.support.pods import asking, override
 from tests.support.rig import key_of
 
@@ -27,7 +27,7 @@ def test_look_alikes_wait_untried_while_a_small_pod_passes(start, proxy):
     assert rig.seen.gauges["fastpod.equivalence.oldest_wait_seconds"] >= 2
     assert rig.seen.counts["fastpod.equivalence.calls_saved"] > 130
     rig.set_quota(requests_cpu="900")
-    rig.until_seen(State.PENDING, len(held) + 1)
+    rig.until_seen(Stage.PENDING, len(held) + 1)
     assert len(rig.notes("pod waiting")) == 199
     rig.until(lambda: rig.seen.gauges["fastpod.equivalence.held_tasks"] == 0)
 
@@ -62,7 +62,7 @@ def test_other_namespaces_pass(start, namespace, new_namespace):
 
 
 def test_stream_of_small_pods_does_not_starve_a_big_one(start):
-    rig = start(quota_patience=2)
+    rig = start(quota_starvation=2)
     rig.set_quota(requests_cpu="2")
     small = rig.launch(3, SMALL)
     (big,) = rig.queue(1, BIG)
@@ -150,7 +150,7 @@ def test_siblings_of_unschedulable_pods_wait_until_one_is_placed(start, pool):
     assert len(rig.pods()) == 3
     assert "Unschedulable" in rig.notes("pod waiting")[0]
     pool.add()
-    rig.until_seen(State.PENDING, 23)
+    rig.until_seen(Stage.PENDING, 23)
 
 
 def test_unschedulable_hold_has_a_time_limit(start, pool):

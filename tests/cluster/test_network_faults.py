@@ -7,7 +7,7 @@ import time
 import pytest
 from aiohttp import web
 
-from airflow_fastpod.lifecycle.states import State
+from airflow_fastpod.lifecycle.records import Stage
 from tests.support.fault_proxy import CUT, LOSE_REPLY, Delay, first, refusal
 from tests.support.pods import override
 from tests.support.rig import wait_for
@@ -29,7 +29,7 @@ def test_01_lost_replies_give_one_pod_each(start, proxy, watching):
     rig = start()
     proxy.rule = lambda call: LOSE_REPLY if call.verb == "POST" else None if watching else blind(call)
     tasks = rig.queue(20)
-    rig.until_seen(State.PENDING, 20)
+    rig.until_seen(Stage.PENDING, 20)
     assert len(rig.pods()) == len(proxy.made("POST", 201)) == 20
     proxy.rule = None
     finish_cleanly(rig, tasks)
@@ -40,7 +40,7 @@ def test_01_lost_reply_is_not_hidden_by_the_quota_that_the_pod_filled(start, pro
     rig = start({"fastpod.wait_for_quota": False})
     rig.set_quota(pods="1")
     rig.queue()
-    rig.until_seen(State.PENDING)
+    rig.until_seen(Stage.PENDING)
     assert not rig.events
 
 
@@ -55,14 +55,21 @@ def test_01_pod_that_runs_before_its_create_is_answered_is_not_made_again(start,
 
 
 def test_02_unreachable_server_fails_no_task_and_blocks_no_heartbeat(start, proxy):
-    rig = start()
+    rig = start(call_deadline=6)
     proxy.rule = lambda call: CUT
     tasks = rig.queue(20)
     rig.run_for(12)
     assert not rig.events
+    # Calls now hang until their deadline, so a heartbeat that waited for one would take that long.
+    proxy.rule, calls_before = (lambda call: Delay(before=60) if call.verb == "GET" else CUT), len(proxy.made("GET"))
+    rig.until(lambda: len(proxy.made("GET")) > calls_before)
+    began = time.monotonic()
+    rig.beat()
+    assert time.monotonic() - began < rig.executor.timeouts.call_deadline / 2
+    assert proxy.made("GET")[calls_before].status is None, "the call is still open"
     assert len(proxy.made("POST") + proxy.made("GET")) < 20 * 20, "no back-off"  # aiohttp sends each GET twice
     proxy.rule = None
-    rig.until_seen(State.PENDING, 20)
+    rig.until_seen(Stage.PENDING, 20)
     finish_cleanly(rig, tasks)
 
 
@@ -98,7 +105,7 @@ def test_03_pods_deleted_while_history_is_lost_each_get_an_outcome(start, proxy,
     rig = start()
     tasks = rig.launch(12)
     rig.run(tasks)
-    rig.until_seen(State.RUNNING, 12)
+    rig.until_seen(Stage.RUNNING, 12)
     proxy.rule = blind
     proxy.cut_watches()
     for task in tasks[:10]:
@@ -120,7 +127,7 @@ def test_03_a_broken_watch_resumes_from_its_last_version_without_a_list(start, p
     rig = start()
     tasks = rig.launch(3)
     rig.run(tasks)
-    rig.until_seen(State.RUNNING, 3)
+    rig.until_seen(Stage.RUNNING, 3)
     newest = max(int(pod["metadata"]["resourceVersion"]) for pod in rig.pods())
     proxy.calls.clear()
     proxy.cut_watches()
@@ -155,7 +162,7 @@ def test_04_silent_connections_are_given_up_on(start, proxy):
 
 
 def test_10_clean_up_catches_up_after_a_missing_permission(start, proxy):
-    rig = start(row_recheck=1)
+    rig = start(task_recheck=1)
     tasks = rig.launch(10)
     proxy.rule = lambda call: refusal(403, "Forbidden") if call.verb in ("DELETE", "LIST") else None
     rig.succeed(tasks)
@@ -172,7 +179,7 @@ def test_19_a_refused_token_is_renewed_from_its_source(start, proxy, cluster):
     tasks = rig.queue(3)
     rig.until(lambda: proxy.made("POST", 401))
     config.write_text(cluster.kubeconfig(port=proxy.port).read_text())
-    rig.until_seen(State.PENDING, 3)
+    rig.until_seen(Stage.PENDING, 3)
     finish_cleanly(rig, tasks)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from airflow_fastpod.lifecycle.states import State
+from airflow_fastpod.lifecycle.records import Stage
 from tests.support import kubelet
 from tests.support.fault_proxy import CUT, Delay, first
 from tests.support.pods import HEAVY, override
@@ -233,7 +233,7 @@ def test_16_unwatched_namespace_fails_the_task_and_says_why(start, new_namespace
 
 
 def test_17_short_pull_failure_is_waited_out_and_a_lasting_one_is_not(start):
-    rig = start({"kubernetes_executor.pod_launch_failure_retries": 0}, image_pull_grace=2)
+    rig = start({"kubernetes_executor.pod_launch_failure_retries": 0}, waiting_grace=2)
     recovers, hopeless, misnamed = rig.launch(3)
     rig.move([recovers, hopeless], "queued", kubelet.waiting("ErrImagePull", "429 Too Many Requests"))
     rig.move([misnamed], "queued", kubelet.waiting("InvalidImageName"))
@@ -263,7 +263,7 @@ def test_20_launch_whose_token_is_nearly_dead_waits_for_airflow(start):
     rig.set_quota(pods="1")
     blocker = rig.launch()
     (task,) = rig.queue(token_seconds=2)
-    rig.until_seen(State.HALTED)
+    rig.until_seen(Stage.CANCELLED)
     rig.succeed(blocker)
     rig.run_for(1.5)
     assert (rig.slots, rig.pods(), list(rig.events)) == (1, [], [blocker[0].ti.key])
@@ -305,8 +305,8 @@ def test_succeeded_pod_reports_the_row_and_never_a_blind_success(start):
     rig = start()
     tasks = rig.launch(3)
     rig.run(tasks)
-    rig.until_seen(State.RUNNING, 3)
-    for task, row in zip(tasks, ["running", "failed", "deferred"], strict=True):
+    rig.until_seen(Stage.RUNNING, 3)
+    for task, row in zip(tasks, ["restarting", "failed", "deferred"], strict=True):
         rig.move([task], row, kubelet.SUCCEEDED)
         assert rig.outcome(task) == (row, None)
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from airflow.providers.cncf.kubernetes.executors.kubernetes_executor import KubernetesExecutor
 
-from airflow_fastpod.lifecycle.states import State
+from airflow_fastpod.lifecycle.records import Stage
 from airflow_fastpod.sandbox.workloads import make_workload, queue_rows
 from tests.support import kubelet
 from tests.support.fault_proxy import CUT, LOSE_REPLY, Delay, first, refusal
@@ -66,7 +66,7 @@ def test_14_adoption_prefers_the_live_pod_and_reads_every_page(start, proxy):
     proxy.rule = None
     new = start(adoption_deadline=30)
     assert new.adopt(old.orphans(tasks, "queued")) == []
-    new.until_seen(State.PENDING, 520)
+    new.until_seen(Stage.PENDING, 520)
     assert any("continue" in call.query for call in proxy.made("LIST"))
     assert not new.events
 
@@ -102,7 +102,7 @@ def test_21_launcher_killed_again_and_again_loses_and_doubles_nothing(start, pro
 
     kill_after("POST", 30)
     kill_after("POST", 90)
-    rig.until_seen(State.PENDING, 150)
+    rig.until_seen(Stage.PENDING, 150)
     creates = len(proxy.made("POST"))
     assert len(rig.pods()) == len({call.json["metadata"]["name"] for call in proxy.made("POST")}) == 150
     assert not proxy.made("DELETE")
@@ -122,10 +122,10 @@ def test_21_launcher_killed_again_and_again_loses_and_doubles_nothing(start, pro
 def test_21_frozen_launcher_does_not_block_the_heartbeat(start):
     rig = start()
     rig.queue()
-    rig.until_seen(State.PENDING)
+    rig.until_seen(Stage.PENDING)
     os.kill(rig.launcher.pid, signal.SIGSTOP)
     rig.queue(600)  # more than a socket's buffer takes
-    rig.until_seen(State.CREATING, 600)
+    rig.until_seen(Stage.CREATING, 600)
     pid = rig.launcher.pid
     rig.executor.end()
     assert not psutil.pid_exists(pid)
@@ -139,7 +139,7 @@ def test_21_launcher_ends_with_a_killed_scheduler_whose_fork_keeps_the_socket_op
         executor = FastPodKubernetesExecutor()
         executor.job_id = 1
         executor.start()
-        launcher = executor._engine.link.process.pid
+        launcher = executor._heartbeat.launcher.process.pid
         if os.fork() == 0:
             executor.end()
             print("pids", launcher, os.getpid(), flush=True)
@@ -158,10 +158,10 @@ def test_21_launcher_ends_with_a_killed_scheduler_whose_fork_keeps_the_socket_op
 
 
 def test_22_outcomes_wait_for_a_database_that_is_down(start, postgres):
-    rig = start(lease=1)
+    rig = start(launch_permit=1)
     tasks = rig.launch(6)
     rig.run(tasks)
-    rig.until_seen(State.RUNNING, 6)
+    rig.until_seen(Stage.RUNNING, 6)
     rig.set_rows(tasks[1:], "success")
     late = make_workload("dag", "late", f"late-{rig.job}")
     queue_rows([late], rig.job)
@@ -180,7 +180,7 @@ def test_22_outcomes_wait_for_a_database_that_is_down(start, postgres):
 
 @pytest.mark.parametrize("launcher_freezes_too", [False, True])
 def test_23_resumed_scheduler_touches_nothing_that_is_now_anothers(start, proxy, launcher_freezes_too):
-    old = start(lease=1)
+    old = start(launch_permit=1)
     old.set_quota(pods="3")
     pending, running, finishing = old.launch(3)
     old.run([running, finishing])
@@ -213,7 +213,7 @@ def test_resync_repairs_slots_and_says_so(start):
     rig = start({"fastpod.resync_period": 0.5}, stale_running=0.5)
     healthy, hung = rig.launch(2)
     rig.run([healthy, hung])
-    rig.until_seen(State.RUNNING, 2)
+    rig.until_seen(Stage.RUNNING, 2)
     rig.set_rows([hung], "failed")
     rig.executor.running.discard(healthy.ti.key)
     rig.executor.running.add(healthy.ti.key._replace(task_id="ghost"))

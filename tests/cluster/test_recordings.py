@@ -38,10 +38,6 @@ EXPECTED = {
     "start-error": ("failed", ["StartError", "unable to start container process"]),
     "success": SUCCESS,
 }
-# The executor does not yet give these their outcome or cause.
-KNOWN_FAULTS = ("delete-running", "evict", "evict-exits-0", "image-never", "oom-child-only", "secret-env-late")
-KNOWN_FAULTS += ("delete-running-deaf", "delete-running-exits-0", "start-error")
-KNOWN_FAULTS += ("crash-loop", "delete-during-init", "evict-during-init", "image-pull-fails")
 
 
 def shaped_like(recording):
@@ -52,8 +48,7 @@ def shaped_like(recording):
 
 
 @pytest.mark.parametrize("recording", kubelet.RECORDINGS)
-def test_recorded_pod_gives_the_right_outcome_and_cause(start, proxy, recording, request):
-    request.applymarker(pytest.mark.xfail(recording in KNOWN_FAULTS, reason="a known fault"))
+def test_recorded_pod_gives_the_right_outcome_and_cause(start, proxy, recording):
     expected_state, words = EXPECTED[recording]
     rig = start({"kubernetes_executor.pod_launch_failure_retries": 0})
     (task,) = rig.launch(1, shaped_like(recording))
@@ -61,7 +56,8 @@ def test_recorded_pod_gives_the_right_outcome_and_cause(start, proxy, recording,
     for status in kubelet.replay(rig.admin, pod, recording):
         rig.run_for(0.05)
         # The worker writes to the task instance after its container starts, and before it exits.
-        if "running" in kubelet.state_of(status):
+        has_restarted = any(entry["restartCount"] for entry in status.get("containerStatuses", ()))
+        if "running" in kubelet.state_of(status) and not has_restarted:
             assert not rig.events
             started = "UPDATE task_instance SET state = 'running', hostname = %s WHERE id = %s"
             rig.sql(started, pod["metadata"]["name"], str(task.ti.id))

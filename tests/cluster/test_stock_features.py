@@ -11,7 +11,7 @@ from kubernetes.config import incluster_config
 
 from airflow_fastpod import FastPodKubernetesExecutor
 from airflow_fastpod.errors import ConfigError
-from airflow_fastpod.lifecycle.states import State
+from airflow_fastpod.lifecycle.records import Stage
 from airflow_fastpod.pods import merge, self_check
 from airflow_fastpod.sandbox.admin import SCHEDULER_ACCOUNT
 from tests.support.fault_proxy import Delay
@@ -91,7 +91,7 @@ def test_merge_that_differs_from_the_providers_falls_back(start, monkeypatch):
 def test_priority_order_and_the_limits_on_calls(start, proxy):
     rig = start({"fastpod.max_concurrent_requests": 1, "fastpod.max_requests_per_second": 10})
     tasks = {priority: rig.queue(priority_weight=priority)[0] for priority in (2, 9, -4, 7, 5, 3)}
-    rig.until_seen(State.PENDING, 6)
+    rig.until_seen(Stage.PENDING, 6)
     creates = proxy.made("POST")
     assert [key_of(call.json) for call in creates] == [tasks[priority].ti.key for priority in (9, 7, 5, 3, 2, -4)]
     assert proxy.most_in_flight == 1

@@ -1,4 +1,4 @@
-"""The row queries that databases other than PostgreSQL get."""
+"""The form of the queries that databases other than PostgreSQL get."""
 
 import os
 import subprocess
@@ -9,19 +9,26 @@ import pytest
 SCRIPT = """
 from airflow.utils.db import initdb
 initdb()
-from airflow_fastpod.bridge.database import Database
+from airflow_fastpod.scheduler.database import Database
+from airflow_fastpod.lifecycle.records import AuditHistory, Task
 from airflow_fastpod.pods.identity import task_name
 from airflow_fastpod.sandbox.workloads import make_workload, new_job, queue_rows
 
 dead, living = new_job("failed"), new_job()
 stored, absent = make_workload("d", "stored", "r"), make_workload("d", "absent", "r")
 database = Database()
-assert database.read_rows([str(stored.ti.id)]) == {}
+tasks = [Task(None, str(each.ti.id), task_name(each.ti)) for each in (stored, absent)]
+assert database.task_instances(tasks) == {}
 queue_rows([stored], dead)
-((row_id, row),) = database.read_rows([str(stored.ti.id), str(absent.ti.id)]).items()
-assert (row_id, row.state, row.job) == (str(stored.ti.id), "queued", dead)
-assert database.dead_schedulers([dead, living, 99], 30) == {dead}
-assert database.still_adoptable([task_name(absent.ti)]) == {task_name(stored.ti)}
+((found_id, found),) = database.task_instances(tasks).items()
+assert (found_id, found.state, found.job) == (str(stored.ti.id), "queued", dead)
+assert database.dead_schedulers([str(dead), str(living), "99", "x"], 30) == {str(dead)}
+assert database.other_schedulers_live(dead, 30) and not database.other_schedulers_live(living, 30)
+assert database.audit_histories(tasks) == [AuditHistory()] * 2
+assert database.finished_workloads([task.id for task in tasks]) == set()
+database.requeue(tasks[0], dead)
+assert database.task_instances(tasks)[tasks[0].id].state == "scheduled"
+assert database.finished_workloads([task.id for task in tasks]) == {tasks[0].id}
 """
 
 

@@ -8,7 +8,7 @@ from kubernetes.client import V1Pod
 import airflow_fastpod
 from airflow_fastpod import compat
 from airflow_fastpod.options import Options
-from airflow_fastpod.pods.builder import Defaults, PodBuilder, Recipe
+from airflow_fastpod.pods.builder import Defaults, PodBuilder, PodConfig
 from airflow_fastpod.pods.identity import identify
 from airflow_fastpod.pods.templates import TemplateCache
 from airflow_fastpod.sandbox.workloads import make_workload
@@ -39,7 +39,7 @@ def builder(template=MINIMAL, hook=None, image=None, **options):
 
 def build_pod(pod_builder, executor_config=None, task_id="task"):
     identity = identify(make_workload("dag", task_id, "run"), "1")
-    return pod_builder.build(Recipe.read(executor_config), identity, "launch")
+    return pod_builder.build(PodConfig.read(executor_config), identity, "launch")
 
 
 def build(pod_builder, executor_config=None, task_id="task"):

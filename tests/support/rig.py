@@ -11,14 +11,14 @@ from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
 from airflow.utils.session import create_session
 
 from airflow_fastpod import FastPodKubernetesExecutor, compat
-from airflow_fastpod.messages import Timings
+from airflow_fastpod.protocol import Timeouts
 from airflow_fastpod.sandbox.installation import as_environment
 from airflow_fastpod.sandbox.postgres import query
 from airflow_fastpod.sandbox.workloads import make_workload, new_job, queue_rows
 from tests.support import kubelet
 from tests.support.pods import MINIMAL
 
-QUICK = {"row_recheck": 0.3, "relaunch_backoff": 0.1}
+QUICK = {"task_recheck": 0.3, "relaunch_backoff": 0.1, "exit_grace": 0.5}
 _runs = itertools.count()
 AuditEntry = namedtuple("AuditEntry", "event extra run_id map_index")
 
@@ -64,7 +64,7 @@ class Recorder:
 
 
 class Rig:
-    def __init__(self, cluster, database, namespace, proxy, monkeypatch, settings, kind=None, team=None, **timings):
+    def __init__(self, cluster, database, namespace, proxy, monkeypatch, settings, kind=None, team=None, **timeouts):
         self.cluster, self.admin, self.namespace, self.proxy = cluster, cluster.admin, namespace, proxy
         self.database = database
         defaults = {
@@ -80,7 +80,7 @@ class Rig:
         monkeypatch.setattr(compat, "stats", lambda: self.seen)
         self.executor = (kind or FastPodKubernetesExecutor)(**({"team_name": team} if team else {}))
         self.executor._log = self.seen
-        self.executor.timings = Timings(**{**QUICK, **timings})
+        self.executor.timeouts = Timeouts(**{**QUICK, **timeouts})
         self.job = self.executor.job_id = new_job()
         self.events = defaultdict(list)  # by key, QUEUED aside
         self.audit = []
@@ -133,10 +133,10 @@ class Rig:
         self.until(lambda: time.monotonic() >= end, seconds + 30)
 
     def until_idle(self):
-        self.until(lambda: not self.ledger.launches)
+        self.until(lambda: not self.store.launches)
 
-    def until_seen(self, state, count=1):
-        self.until(lambda: len(self.ledger.in_state(state)) == count)
+    def until_seen(self, stage, count=1):
+        self.until(lambda: sum(launch.stage is stage for launch in self.store.launches.values()) == count)
 
     def outcome(self, task):
         (event,) = self.until(lambda: self.events.get(task.ti.key))
@@ -161,9 +161,9 @@ class Rig:
 
     def die(self):
         self.launcher.kill()
-        self.executor._engine.link.credentials.stop()
-        self.executor._engine._database.close()
-        self.executor._engine = None
+        self.executor._heartbeat.launcher.credentials.stop()
+        self.executor._heartbeat.database.close()
+        self.executor._heartbeat = None
         self.sql("UPDATE job SET state = 'failed' WHERE id = %s", self.job)
 
     @property
@@ -171,12 +171,12 @@ class Rig:
         return len(self.executor.running)
 
     @property
-    def ledger(self):
-        return self.executor._engine.ledger
+    def store(self):
+        return self.executor._heartbeat.store
 
     @property
     def launcher(self):
-        return self.executor._engine.link.process
+        return self.executor._heartbeat.launcher.process
 
     def notes(self, event):
         return [entry.extra for entry in self.audit if entry.event == event]

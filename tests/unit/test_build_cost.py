@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from airflow_fastpod.bench.building import peak_bytes
-from airflow_fastpod.pods.builder import Recipe
+from airflow_fastpod.pods.builder import PodConfig
 from airflow_fastpod.pods.identity import identify
 from airflow_fastpod.sandbox.workloads import make_workload
 from tests.support.pods import HEAVY, builder, override
@@ -35,7 +35,7 @@ def test_calls_and_allocations_for_a_task_never_seen_before(overridden, hook, mo
         return make_workload("dag", f"cost-{overridden}-{bool(hook)}-{index}", "run", executor_config=config)
 
     def build(workload):
-        pod_builder.build(Recipe.read(workload.ti.executor_config), identify(workload, "1"), "launch")
+        pod_builder.build(PodConfig.read(workload.ti.executor_config), identify(workload, "1"), "launch")
 
     build(task(0))
     assert min(python_calls(build, task(index)) for index in (1, 2)) <= most_calls

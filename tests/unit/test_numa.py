@@ -108,7 +108,7 @@ def test_koordinator_is_not_asked_for_what_its_webhook_would_refuse():
     }
     for config, words in [(no_priority, "priorityClassName"), (fractional_total, "add up to a whole number")]:
         assert added(config, numa_profile="koordinator") == KOORDINATOR
-        assert words in build_pod(builder(numa_profile="koordinator"), config).note
+        assert words in build_pod(builder(numa_profile="koordinator"), config).warning
 
 
 def test_policy_and_scheduler_name_options():
@@ -143,12 +143,12 @@ def test_task_that_cannot_have_it_is_told_which_container_and_how_to_fix_it():
     assert "init container 'fetch-dags' has no cpu limit: give it one, equal to its request" in str(caught.value)
     assert "'base'" not in str(caught.value)
     fractional = build_pod(builder(numa_profile="nri"), {**FRACTIONAL, "fastpod": {"numa": True}})
-    assert "container 'base' asks for a fraction of a CPU" in fractional.note
+    assert "container 'base' asks for a fraction of a CPU" in fractional.warning
 
 
 def test_with_no_profile_nothing_is_classified(monkeypatch):
     monkeypatch.setattr(profiles, "PodResources", None)
-    assert "numa_profile is none" in build_pod(builder(), {**PINNED, "fastpod": {"numa": True}}).note
+    assert "numa_profile is none" in build_pod(builder(), {**PINNED, "fastpod": {"numa": True}}).warning
 
 
 @pytest.mark.parametrize(

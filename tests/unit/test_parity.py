@@ -17,13 +17,13 @@ from hypothesis import strategies as st
 from kubernetes.client import V1Container, V1EnvVar, V1Pod, V1PodSpec, V1Toleration
 
 from airflow_fastpod import FastPodKubernetesExecutor, compat, reconcile_pods
-from airflow_fastpod.bridge.intake import Intake
-from airflow_fastpod.bridge.settings import Settings
 from airflow_fastpod.pods import self_check
-from airflow_fastpod.pods.builder import Recipe
+from airflow_fastpod.pods.builder import PodConfig
 from airflow_fastpod.pods.identity import identify
 from airflow_fastpod.pods.models import clone, to_wire
 from airflow_fastpod.sandbox.workloads import make_workload
+from airflow_fastpod.scheduler.settings import Settings
+from airflow_fastpod.scheduler.workloads import Workloads
 from tests.support import strategies
 from tests.support.pods import HEAVY, MINIMAL, TYPICAL, build, builder, model, override
 
@@ -50,11 +50,12 @@ def stock_pod(workload, template, image=None):
 
 def assert_same_as_stock(pod_builder, workload, template, image=None):
     identity = identify(workload, "1")
-    ours = json.loads(pod_builder.build(Recipe.read(workload.ti.executor_config), identity, "launch").body)
+    ours = json.loads(pod_builder.build(PodConfig.read(workload.ti.executor_config), identity, "launch").body)
     with mock.patch.object(stock_utils, "create_unique_id", return_value=identity.name):
         expected = stock_pod(copy.deepcopy(workload), template, image)
     assert ours["metadata"]["annotations"].pop("airflow-fastpod/launch") == "launch"
-    del ours["metadata"]["annotations"]["airflow-fastpod/shape"]
+    for key in ("shape", "container", "task-instance"):
+        del ours["metadata"]["annotations"][f"airflow-fastpod/{key}"]
     assert ours == expected
 
 
@@ -162,12 +163,12 @@ def test_coordinators_template_and_image_win(monkeypatch):
     extra = {"pod_template_file": str(TYPICAL), "worker_container_repository": "jvm", "worker_container_tag": "21"}
     executor = FastPodKubernetesExecutor()
     monkeypatch.setattr(executor, "_coordinator_extra", {"java": extra}.get)
-    intake = Intake(executor, Settings.read(executor, executor.timings), print)
+    workloads = Workloads(executor, Settings.read(executor, executor.timeouts), executor._safe_log)
     config = {"pod_template_file": str(HEAVY)}
-    assert intake.recipe("java", config) == Recipe(str(TYPICAL), "jvm:21")
-    assert intake.recipe("default", config) == Recipe(str(HEAVY))
+    assert workloads.pod_config("java", config) == PodConfig(str(TYPICAL), "jvm:21")
+    assert workloads.pod_config("default", config) == PodConfig(str(HEAVY))
     workload = make_workload("dag", "task", "run")
-    create = intake.order(intake.task(workload.ti.key, workload, "java", config), "launch")[0]
+    create = workloads.create_command(workloads.task(workload.ti.key, workload, "java", config), "launch")[0]
     assert (
         list(self_check.differences(stock_pod(workload, TYPICAL, "jvm:21")["spec"], json.loads(create.body)["spec"]))
         == []
@@ -184,6 +185,7 @@ def test_no_hook_can_reach_another_pod_the_override_or_the_template(inplace):
     def built():
         pod = build(pod_builder, config)
         pod["spec"]["containers"][0]["args"] = pod["metadata"]["name"] = None
+        del pod["metadata"]["annotations"]["airflow-fastpod/task-instance"]
         return pod
 
     first = built()

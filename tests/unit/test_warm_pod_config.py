@@ -105,7 +105,7 @@ def test_starts_warm(change):
 def test_idle_pod_has_no_task_and_runs_the_agent_in_the_tasks_container():
     config = config_of(lambda pod, worker: pod["spec"]["containers"].insert(0, {"name": "proxy"}))
     pod = json.loads(idle_pod(config, "7", Options()).body)
-    own = {keys.IDLE_OWNER_LABEL: "7", keys.CONFIG_LABEL: config.key}
+    own = {"airflow-fastpod/owner": "7", keys.CONFIG_LABEL: config.key}
     assert pod["metadata"]["labels"] == {**TEMPLATE["metadata"]["labels"], **own}
     assert pod["metadata"]["annotations"] == {keys.SAFE_TO_EVICT: "true", keys.CLAIM_ANNOTATION: ""}
     proxy, worker = pod["spec"]["containers"]

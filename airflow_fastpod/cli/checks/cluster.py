@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 
 from kubernetes.client import V1ObjectMeta, V1Pod
@@ -11,7 +10,6 @@ from airflow_fastpod.cli.findings import Finding
 from airflow_fastpod.cli.kube import Kube, KubeError
 from airflow_fastpod.cli.site import PLAIN_TASK, Site
 from airflow_fastpod.errors import FastPodError, PodBuildError
-from airflow_fastpod.launcher.refusals import Refusal
 from airflow_fastpod.numa.resources import Amounts, PodResources, amounts
 from airflow_fastpod.pods.models import Wire
 from airflow_fastpod.pods.validation import invalid_quantities
@@ -29,10 +27,7 @@ def check_cluster(site: Site, *, has_template: bool) -> Iterator[Finding]:
     watched = site.settings.launcher.namespaces
     try:
         kube = site.connect()
-        reply = kube.call("GET", "/version")
-        if not reply.ok:
-            raise KubeError("reach the API server", reply)
-        yield Finding("ok", "credentials", f"connected to Kubernetes {json.loads(reply.body).get('gitVersion')}")
+        yield Finding("ok", "credentials", f"connected to Kubernetes {kube.version()}")
         for namespace in watched:
             yield from _check_rights(kube, namespace)
     except FastPodError as error:
@@ -86,8 +81,8 @@ def _dry_run(kube: Kube, namespace: str, body: bytes) -> Finding:
     refusal = kube.dry_run(namespace, body)
     if refusal is None:
         return Finding("ok", "template", f"{place}, the API server accepts a worker pod (dry run)")
-    kind, message = refusal
-    if kind is Refusal.QUOTA_FULL:
+    would_wait, message = refusal
+    if would_wait:
         return Finding("warning", "template", f"{place}, a worker would have to wait now: {message}", "raise the quota")
     fix = "change pod_template_file, the worker image or the namespace's policy as the message says"
     return Finding("fault", "template", f"{place}, the API server refuses a worker pod: {message}", fix)

@@ -9,13 +9,14 @@ from typing import Any
 
 import msgspec
 
-from airflow_fastpod.launcher.api import METADATA_ONLY, Api, StreamError, pods_path
+from airflow_fastpod.kube.client import METADATA_ONLY, ApiClient, pods_path
+from airflow_fastpod.kube.errors import ApiError, ConflictError, RefusedError, TransientError
 
 CALLS_IN_FLIGHT = 32
 
 
 class Node:
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: ApiClient) -> None:
         self._api = api
         self._calls = asyncio.Semaphore(CALLS_IN_FLIGHT)
         self._present: set[str] = set()
@@ -36,22 +37,20 @@ class Node:
     async def follow(self, namespace: str, selector: dict[str, str]) -> None:
         path = pods_path(namespace)
         while True:
-            listing = await self._api.call("GET", path, params=selector)
-            if listing.ok:
+            with contextlib.suppress(ApiError):
+                pods: list[Any] = []
+                version = await self._api.list(path, dict, pods.append, **selector)
                 print("watching", flush=True)
-                page = msgspec.json.decode(listing.body)
-                for uid in self._present - {pod["metadata"]["uid"] for pod in page["items"]}:
+                for uid in self._present - {pod["metadata"]["uid"] for pod in pods}:
                     self._forget(uid)
-                for pod in page["items"]:
+                for pod in pods:
                     self._observe(pod)
-                params = {**selector, "watch": "true", "resourceVersion": page["metadata"]["resourceVersion"]}
-                with contextlib.suppress(StreamError):
-                    async for lines in self._api.stream(path, params, silence=600):
-                        for event in map(msgspec.json.decode, lines):
-                            if event["type"] == "DELETED":
-                                self._forget(event["object"]["metadata"]["uid"])
-                            elif event["type"] != "ERROR":
-                                self._observe(event["object"])
+                async for lines in self._api.watch(path, {**selector, "resourceVersion": version}, silence=600):
+                    for event in map(msgspec.json.decode, lines):
+                        if event["type"] == "DELETED":
+                            self._forget(event["object"]["metadata"]["uid"])
+                        elif event["type"] != "ERROR":
+                            self._observe(event["object"])
             await asyncio.sleep(0.1)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -86,7 +85,10 @@ class Node:
         payload = msgspec.json.encode(body)
         async with self._calls:
             for _ in range(100):
-                reply = await self._api.call(method, path, payload, accept=METADATA_ONLY, content_type=content_type)
-                if not reply.passing:
+                try:
+                    await self._api.request(method, path, payload, accept=METADATA_ONLY, content_type=content_type)
                     return
-                await asyncio.sleep(0.3)
+                except (RefusedError, ConflictError):  # the pod is gone, or another has its name
+                    return
+                except TransientError:
+                    await asyncio.sleep(0.3)

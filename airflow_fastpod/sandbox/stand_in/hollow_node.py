@@ -7,7 +7,7 @@ import json
 import time
 from typing import Any
 
-from airflow_fastpod.launcher.api import Api
+from airflow_fastpod.kube.client import ApiClient
 from airflow_fastpod.sandbox.stand_in.base import CALLS_IN_FLIGHT, Node
 from airflow_fastpod.warm.program import is_worker
 
@@ -18,7 +18,7 @@ class HollowNode(Node):
     It writes one short status for a pod, where a kubelet writes several, to leave the CPU to what is measured.
     """
 
-    def __init__(self, api: Api, database: Any, seconds: float, endless_dag: str | None) -> None:
+    def __init__(self, api: ApiClient, database: Any, seconds: float, endless_dag: str | None) -> None:
         super().__init__(api)
         self._database = database
         self._seconds = seconds

@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 from aiohttp import web
 
-from airflow_fastpod.launcher.api import Api
+from airflow_fastpod.kube.client import ApiClient
 from airflow_fastpod.sandbox.processes import die_with_parent
 from airflow_fastpod.sandbox.stand_in.base import Node
 from airflow_fastpod.sandbox.stand_in.hostname import pod_hostname
@@ -33,7 +33,7 @@ _LEAST_GRACE_SECONDS = 2
 
 
 class ProcessNode(Node):
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: ApiClient) -> None:
         super().__init__(api)
         self._workers: dict[str, _PodWorker] = {}
 

@@ -1,0 +1,187 @@
+"""Adopts, stops, labels and deletes pods, and never touches one that has become another scheduler's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from airflow_fastpod.kube.client import JSON, JSON_PATCH, METADATA_ONLY, ApiClient, pods_path
+from airflow_fastpod.kube.errors import ApiError, ConflictError, NotFoundError, RefusedError
+from airflow_fastpod.kube.pod import Pod, decode_pod
+from airflow_fastpod.kube.pod_state import pod_state
+from airflow_fastpod.labels import DONE_LABEL, owner_label
+from airflow_fastpod.launcher.informer.tracker import PodTracker
+from airflow_fastpod.launcher.reporter import Reporter
+from airflow_fastpod.launcher.tasks import Clock
+from airflow_fastpod.launcher.work_queue import CLEAN_UP, SWEEP, Call, WorkQueue
+from airflow_fastpod.protocol import ChangeEnded, ChangePod, Configure, Phase, PodAction, PodRef, SweepPod
+
+_DONE = {f"/metadata/labels/{DONE_LABEL}": "True"}
+# Of the labels in stock's selector, this is one that neither a watch nor `cleanup-pods` needs.
+_REPLACED = {"/metadata/labels/run_id": "replaced"}
+_PATCHES: dict[PodAction, dict[str, Any]] = {
+    PodAction.STOP: {"/spec/activeDeadlineSeconds": 1},
+    PodAction.MARK_DONE: _DONE,
+    PodAction.MARK_REPLACED: _REPLACED,
+    PodAction.MARK_DONE_AND_REPLACED: _DONE | _REPLACED,
+}
+_DELETES = (PodAction.DELETE, PodAction.DELETE_UNSTARTED)
+_LAST_ACTIONS = (PodAction.DELETE, PodAction.MARK_DONE, PodAction.MARK_DONE_AND_REPLACED)
+
+
+class _Change(Call):
+    def __init__(self, command: ChangePod, changer: PodChanger, now: float) -> None:
+        self.needs_permit = command.action is PodAction.ADOPT
+        super().__init__("Adopting a pod" if self.needs_permit else CLEAN_UP, command.pod.namespace)
+        self.command = command
+        self.received_at = now
+        self.must_read_first = command.check_owner or command.action is PodAction.DELETE_UNSTARTED
+        self._changer = changer
+
+    def may_start(self) -> bool:
+        return self._changer.latest.get(self.command.pod.uid) is self
+
+    async def run(self) -> None:
+        await self._changer.attempt(self)
+
+
+class _Sweep(Call):
+    def __init__(self, command: SweepPod, changer: PodChanger) -> None:
+        super().__init__(SWEEP)
+        self._command = command
+        self._changer = changer
+
+    async def run(self) -> None:
+        await self._changer.attempt_sweep(self._command)
+
+
+class PodChanger:
+    def __init__(
+        self,
+        config: Configure,
+        client: ApiClient,
+        queue: WorkQueue,
+        tracker: PodTracker,
+        reporter: Reporter,
+        clock: Clock,
+    ) -> None:
+        self.latest: dict[str, Call] = {}  # by UID
+        self._config = config
+        self._client = client
+        self._queue = queue
+        self._tracker = tracker
+        self._reporter = reporter
+        self._clock = clock
+
+    def change(self, command: ChangePod) -> Call:
+        """Return the call for a command, which takes the place of any earlier one for the same pod."""
+        if command.action is PodAction.ADOPT:
+            self._tracker.expect(command.pod, adopted_from=command.owner)
+        call = self.latest[command.pod.uid] = _Change(command, self, self._clock())
+        return call
+
+    def sweep(self, command: SweepPod) -> None:
+        if command.listed.pod.uid not in self.latest:
+            call = self.latest[command.listed.pod.uid] = _Sweep(command, self)
+            self._queue.submit(call)
+
+    async def attempt(self, call: _Change) -> None:
+        command, uid = call.command, call.command.pod.uid
+        try:
+            done = await (self._delete(call) if command.action in _DELETES else self._patch(command))
+        except NotFoundError:
+            self._tracker.report_gone(uid)
+        except RefusedError as refusal:
+            await self._warn_of_refusal(command, refusal)
+            self._reporter.send(ChangeEnded(uid, command.action, refused=True))
+        else:
+            if done in _LAST_ACTIONS:
+                self._tracker.forget(uid, cleaned_up=True)
+            self._reporter.send(ChangeEnded(uid, done or PodAction.DELETE_UNSTARTED))
+        if self.latest.get(uid) is call:
+            del self.latest[uid]
+
+    async def attempt_sweep(self, command: SweepPod) -> None:
+        listed = command.listed
+        try:
+            await self._send(command.action, listed.pod, listed.owner, listed.version)
+            self._reporter.counters["swept_pods"] += 1
+        except (RefusedError, ConflictError) as error:
+            if error.status == 403 and command.action is PodAction.STOP:
+                return await self.attempt_sweep(SweepPod(listed, PodAction.DELETE))
+            if error.status not in (404, 409, 422):  # else the pod has changed, and the next sweep judges it anew
+                self._reporter.warn("sweep", f"Cannot {command.action.value} pod {listed.pod}: {error}.")
+        self.latest.pop(listed.pod.uid, None)
+        return None
+
+    async def _delete(self, call: _Change) -> PodAction | None:
+        """Delete the pod, and return DELETE. If the command's conditions no longer hold, report the pod instead."""
+        command, version = call.command, None
+        # A delete cannot test a label, so when in doubt it is tied to a version whose label we have seen.
+        if call.must_read_first or not self._queue.permit.is_unbroken_since(call.received_at):
+            pod = await self._read(command)
+            has_started = command.action is PodAction.DELETE_UNSTARTED and pod_state(pod).phase is not Phase.WAITING
+            if has_started or pod.owner not in (command.owner, self._tracker.owner) or not call.may_start():
+                self._tracker.report(pod, command.launch)
+                return None
+            version = pod.metadata.resource_version
+        try:
+            await self._send(PodAction.DELETE, command.pod, command.owner, version)
+        except ConflictError:
+            call.must_read_first = True
+            raise
+        return PodAction.DELETE
+
+    async def _patch(self, command: ChangePod) -> PodAction:
+        is_adoption = command.action is PodAction.ADOPT
+        try:
+            reply = await self._send(command.action, command.pod, command.owner, None)
+        except ApiError as error:
+            # A failed test is a 422. And no watch of ours shows a pod until its adoption has succeeded.
+            if error.status != 422 and not is_adoption:
+                raise
+            pod = await self._read(command)
+            self._tracker.observe_reply(pod)
+            if pod.owner != command.owner:
+                self._tracker.report(pod, command.launch)
+            if not (is_adoption and pod.owner == self._tracker.owner):  # else only our first reply was lost
+                raise
+        else:
+            if is_adoption:
+                self._tracker.observe_reply(decode_pod(reply))
+        return command.action
+
+    async def _read(self, command: ChangePod) -> Pod:
+        pod = await self._tracker.fetch(command.pod)
+        if pod is None:
+            raise NotFoundError(404)
+        return pod
+
+    async def _warn_of_refusal(self, command: ChangePod, refusal: RefusedError) -> None:
+        topic = f"{command.action.name} {refusal.status}"
+        if self._reporter.would_warn(topic):
+            # The server's words may quote the pod, and only the pod itself shows what must be hidden in them.
+            try:
+                words = refusal.describe((await self._read(command)).secrets())
+            except ApiError:
+                words = str(refusal)
+            self._reporter.warn(topic, f"Cannot {command.action.value} pod {command.pod}: {words}")
+
+    async def _send(self, action: PodAction, pod: PodRef, owner: str, version: str | None) -> bytes:
+        path = pods_path(pod.namespace, pod.name)
+        if action is PodAction.DELETE:
+            preconditions = {"uid": pod.uid, **({"resourceVersion": version} if version else {})}
+            body = msgspec.json.encode({**self._config.delete_options, "preconditions": preconditions})
+            return await self._client.request("DELETE", path, body, accept=METADATA_ONLY)
+        owner_path = "/metadata/labels/" + owner_label(pod.is_worker).replace("/", "~1")
+        changes = {owner_path: self._tracker.owner} if action is PodAction.ADOPT else _PATCHES[action]
+        steps = [
+            {"op": "test", "path": "/metadata/uid", "value": pod.uid},
+            {"op": "test", "path": owner_path, "value": owner},
+            *({"op": "add", "path": field, "value": value} for field, value in changes.items()),
+        ]
+        accept = JSON if action is PodAction.ADOPT else METADATA_ONLY
+        return await self._client.request(
+            "PATCH", path, msgspec.json.encode(steps), accept=accept, content_type=JSON_PATCH
+        )

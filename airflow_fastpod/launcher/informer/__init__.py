@@ -1,0 +1,1 @@
+"""Keeps the launcher informed about our pods, by listing and watching them."""

@@ -1,0 +1,140 @@
+"""Follows our pods in one namespace: it lists, watches, resumes, and lists again when it may have missed something."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+from contextlib import aclosing
+
+import msgspec
+
+from airflow_fastpod.backoff import backoff
+from airflow_fastpod.kube.client import ANY_VERSION, NEWEST_VERSION, ApiClient, pods_path
+from airflow_fastpod.kube.errors import ApiError, ExpiredError, error_from_reply
+from airflow_fastpod.kube.pod import Pod, decode_pod
+from airflow_fastpod.labels import NOT_DONE_SELECTOR, owner_label
+from airflow_fastpod.launcher.informer.tracker import PodTracker
+from airflow_fastpod.launcher.reporter import Reporter
+from airflow_fastpod.launcher.tasks import Clock, spawn
+from airflow_fastpod.protocol import Configure
+
+# client-go's spread, so that schedulers which started together do not reconnect together.
+_WATCH_SECONDS = (300, 600)
+# client-go waits up to a minute, but every second without a watch keeps finished tasks in their slots.
+_FIRST_RETRY, _LONGEST_RETRY = 0.4, 8.0
+
+
+class _Event(msgspec.Struct, gc=False):
+    type: str
+    object: msgspec.Raw  # a pod, or the Status of an ERROR event
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
+
+
+class Watch:
+    def __init__(
+        self,
+        namespace: str,
+        config: Configure,
+        client: ApiClient,
+        tracker: PodTracker,
+        reporter: Reporter,
+        clock: Clock,
+        *,
+        is_worker: bool,
+    ) -> None:
+        self._namespace = namespace
+        self._config = config
+        self._client = client
+        self._tracker = tracker
+        self._reporter = reporter
+        self._clock = clock
+        self._is_worker = is_worker
+        self._name = f"The watch on {namespace or 'the cluster'}"
+        self._selector = f"{owner_label(is_worker)}={config.owner},{NOT_DONE_SELECTOR}"
+        self.heard_at = clock()
+        self._version = ANY_VERSION
+        self._must_list = True
+        self._has_listed = self._is_listing = False
+        self._task = spawn(self._name, self._run())
+
+    def resync(self) -> None:
+        """List again at once, or after the list that is under way, which might otherwise never get to its end."""
+        self._must_list = self._has_listed = True
+        if not self._is_listing:
+            self._task.cancel()
+            self._task = spawn(self._name, self._run())
+
+    def stop(self) -> None:
+        self._task.cancel()
+
+    async def _run(self) -> None:
+        failures = 0
+        while True:
+            began, version, retry_after = self._clock(), self._version, 0.0
+            try:
+                while self._must_list:
+                    await self._list()
+                    version = self._version
+                await self._watch()
+            except Exception as error:
+                retry_after = self._handle_error(error)
+            if self._clock() - self.heard_at >= self._config.timeouts.watch_silence:
+                # After etcd has been restored, our version lies in the future, and a watch from there shows nothing.
+                self._must_list, self._version = True, NEWEST_VERSION
+            # The server ends a watch that falls behind a burst. Such a one is resumed without delay.
+            was_healthy = self._version != version or self._clock() - began > _LONGEST_RETRY
+            failures = 0 if was_healthy and not self._must_list else failures + 1
+            await asyncio.sleep(retry_after + (backoff(failures, _FIRST_RETRY, _LONGEST_RETRY) if failures else 0))
+
+    def _handle_error(self, error: Exception) -> float:
+        """Decide whether to list again, and return the least time to wait."""
+        if isinstance(error, ExpiredError) or not isinstance(error, ApiError):
+            self._must_list = True  # only a list shows what the lost or unreadable events held
+        if not isinstance(error, ExpiredError):
+            self._reporter.warn_of_retry(self._name, error)
+        return min(error.retry_after, _LONGEST_RETRY) if isinstance(error, ApiError) else 0
+
+    async def _list(self) -> None:
+        listed: set[str] = set()
+
+        def visit(pod: Pod) -> None:
+            listed.add(pod.metadata.uid)
+            self._tracker.observe_listed(pod, missed_by_watch=self._has_listed)
+
+        path, selector = pods_path(self._namespace), self._selector
+        self._must_list, self._is_listing = False, True
+        try:
+            self._version = await self._client.list(path, Pod, visit, version=self._version, labelSelector=selector)
+        except Exception:
+            self._must_list = True
+            raise
+        finally:
+            self._is_listing = False
+        self._tracker.check_unlisted(listed, self._namespace, is_worker=self._is_worker)
+        self._has_listed, self.heard_at = True, self._clock()
+
+    async def _watch(self) -> None:
+        params = {
+            "labelSelector": self._selector,
+            "resourceVersion": self._version,
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": str(self._config.watch_seconds or random.randint(*_WATCH_SECONDS)),
+        }
+        stream = self._client.watch(pods_path(self._namespace), params, self._config.timeouts.watch_silence)
+        async with aclosing(stream) as batches:
+            async for lines in batches:
+                self.heard_at = self._clock()
+                for line in filter(None, lines):
+                    self._handle_event(_decode_event(line))
+
+    def _handle_event(self, event: _Event) -> None:
+        if event.type == "ERROR":
+            raise error_from_reply(0, bytes(event.object))
+        pod = decode_pod(event.object)
+        if event.type == "DELETED":
+            self._tracker.observe_deleted(pod)
+        elif event.type != "BOOKMARK":
+            self._tracker.observe(pod)
+        self._version = pod.metadata.resource_version

@@ -1,0 +1,243 @@
+"""Decides which call goes to the API server next, and retries the calls that fail.
+
+No call waits behind another's trouble. Each namespace's creates, and each other kind of work, have a queue of their
+own, in priority order. Retries wait in a second queue beside it, as do the calls of a group whose last call has failed,
+and the queues take turns. A queue, and each group of similar calls in it, may fill only a share of the calls in
+flight, so calls that hang leave room for the rest.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+
+from cachetools import LRUCache
+
+from airflow_fastpod.kube.errors import ConflictError, TransientError, UnavailableError
+from airflow_fastpod.launcher.reporter import Reporter
+from airflow_fastpod.launcher.tasks import Clock, spawn
+
+CLEAN_UP, SWEEP = "Cleaning up a pod", "Sweeping a pod"
+# How many calls may be in flight for each one that is still free. Of 64, a group gets 52 and a queue 58.
+_GROUP_SHARE, _QUEUE_SHARE = 4, 9
+_MOST_SWEEP_CALLS = 8
+_MOST_FAILING_GROUPS = 10_000
+# While the server is down, a failed call keeps its place this long, which slows all the others.
+_COOL_DOWN = 1.0
+
+_serial = itertools.count()
+
+
+class Call(ABC):
+    """A piece of work that is tried until it has an answer."""
+
+    needs_permit = False
+
+    def __init__(self, queue: str, group: str = "", priority: int = 0) -> None:
+        self.queue = queue  # also names the work in warnings
+        self.group = f"{queue}/{group}"
+        self.rank = (-priority, next(_serial))
+        self.failures = 0
+
+    def __lt__(self, other: Call) -> bool:
+        return self.rank < other.rank
+
+    def may_start(self) -> bool:
+        """Return whether to run the call, now that its turn has come. If not, it leaves the queue."""
+        return True
+
+    @abstractmethod
+    async def run(self) -> None:
+        """Try the work once. Any exception leads to a retry."""
+
+    def hold_after(self, error: TransientError) -> bool:
+        """Return True if the call will be submitted again by other means, and so needs no retry."""
+        return False
+
+
+class Permit:
+    """The time until which the scheduler vouches that its tasks are still its own."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._since = self._until = -math.inf
+
+    def renew(self, until: float) -> None:
+        if not self.is_valid:
+            self._since = self._clock()
+        self._until = until
+
+    @property
+    def is_valid(self) -> bool:
+        return self._clock() < self._until
+
+    def is_unbroken_since(self, moment: float) -> bool:
+        return self.is_valid and self._since <= moment
+
+
+class _CleanUpPace:
+    """While clean-up has a backlog and makes progress, allows one create for each pod that is cleaned up.
+
+    A delete costs the server more than a create, so with equal turns finished pods would pile up without bound.
+    """
+
+    def __init__(self, backlog_limit: int, clock: Clock) -> None:
+        self._backlog_limit = backlog_limit
+        self._clock = clock
+        self._creates_allowed = 0
+        self._started_at = self._failed_at = -math.inf
+
+    def holds_creates(self, backlog: int) -> bool:
+        if backlog <= self._backlog_limit or self._creates_allowed:
+            return False
+        now = self._clock()
+        return now - self._started_at < 1 and now - self._failed_at > 10
+
+    def record_start(self, call: Call) -> None:
+        if call.queue == CLEAN_UP:
+            self._started_at = self._clock()
+            self._creates_allowed = min(self._creates_allowed + 1, self._backlog_limit)
+        elif call.needs_permit:
+            self._creates_allowed = max(self._creates_allowed - 1, 0)
+
+    def record_failure(self, call: Call) -> None:
+        if call.queue == CLEAN_UP:
+            self._failed_at = self._clock()
+
+
+_QueueKey = tuple[str, bool]  # a queue's name, and whether it holds the retries
+_Entry = tuple[tuple[int, int], Call, bool]
+
+
+class WorkQueue:
+    def __init__(self, max_in_flight: int, max_per_second: float, reporter: Reporter, clock: Clock) -> None:
+        self.permit = Permit(clock)
+        self._pace = _CleanUpPace(max_in_flight, clock)
+        self.limit = float(max_in_flight)
+        self._max_in_flight = max_in_flight
+        self._spacing = 1 / max_per_second if max_per_second else 0.0
+        self._reporter = reporter
+        self._clock = clock
+        self._queues: dict[_QueueKey, list[_Entry]] = {}  # the one whose turn is longest ago comes first
+        self._over_share: dict[str, list[_Entry]] = {}  # by group
+        self._in_flight: Counter[str] = Counter()  # by queue and by group
+        self._total_in_flight = 0
+        self._failing_groups: LRUCache[str, None] = LRUCache(_MOST_FAILING_GROUPS)
+        self._waiting: Counter[str] = Counter()
+        self._next_start = self._limit_halved_at = -math.inf
+        self._timer: asyncio.Handle | None = None
+
+    def __len__(self) -> int:
+        return self._waiting.total()
+
+    def submit(self, call: Call) -> None:
+        self._waiting[call.queue] += 1
+        self._enqueue(_as_retry(call) if call.failures else (call.rank, call, False))
+        self.wake()
+
+    def wake(self, delay: float = 0) -> None:
+        # Not at once: all the commands of one batch are queued first, so that priority decides among them.
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(delay, self._start_calls)
+
+    def is_busy_with(self, queue: str) -> bool:
+        return bool(self._waiting[queue] or self._in_flight[queue])
+
+    def _enqueue(self, entry: _Entry) -> None:
+        heapq.heappush(self._queues.setdefault((entry[1].queue, entry[2]), []), entry)
+
+    def _start_calls(self) -> None:
+        self._timer = None
+        while key := self._next_queue():
+            now = self._clock()
+            if now < self._next_start:
+                self.wake(self._next_start - now)
+                return
+            queue = self._queues.pop(key)
+            entry = heapq.heappop(queue)
+            if queue:
+                self._queues[key] = queue
+            _, call, is_retry = entry
+            if not is_retry and call.group in self._failing_groups:
+                self._enqueue(_as_retry(call))
+                self._readmit(call.group, 1)
+                continue
+            group = f"{call.queue} again" if is_retry else call.group
+            if self._in_flight[group] >= _GROUP_SHARE * self._free:
+                heapq.heappush(self._over_share.setdefault(group, []), entry)
+                continue
+            self._waiting[call.queue] -= 1
+            if not call.may_start():
+                self._readmit(group, 1)
+                continue
+            # Counted from when it was due, or the timer's lateness would lower the rate.
+            self._next_start = max(self._next_start, now - self._spacing) + self._spacing
+            self._count(call.queue, group, 1)
+            self._pace.record_start(call)
+            spawn(call.queue, self._run(call, group))
+
+    @property
+    def _free(self) -> int:
+        return int(self.limit) - self._total_in_flight
+
+    def _next_queue(self) -> _QueueKey | None:
+        may_create = self.permit.is_valid and not self._pace.holds_creates(self._waiting[CLEAN_UP])
+        ready = [
+            key
+            for key, queue in self._queues.items()
+            if self._in_flight[key[0]] < _QUEUE_SHARE * self._free and (may_create or not queue[0][1].needs_permit)
+        ]
+        urgent = [key for key in ready if key[0] != SWEEP]
+        candidates = urgent or (ready if self._in_flight[SWEEP] < _MOST_SWEEP_CALLS else [])
+        return min(candidates, key=lambda key: self._in_flight[key[0]], default=None)
+
+    def _readmit(self, group: str, count: int) -> None:
+        if waiting := self._over_share.get(group):
+            for _ in range(min(count, len(waiting))):
+                self._enqueue(heapq.heappop(waiting))
+            if not waiting:
+                del self._over_share[group]
+
+    def _count(self, queue: str, group: str, change: int) -> None:
+        self._total_in_flight += change
+        for name in (queue, group):
+            self._in_flight[name] += change
+            if not self._in_flight[name]:
+                del self._in_flight[name]
+
+    async def _run(self, call: Call, group: str) -> None:
+        try:
+            await call.run()
+            self._failing_groups.pop(call.group, None)
+            self.limit = min(self.limit + 1 / self.limit, self._max_in_flight)
+        except Exception as error:
+            await self._retry(call, error)
+        finally:
+            self._count(call.queue, group, -1)
+            self._readmit(group, 2)  # two, so that a group grows back into room that others have left
+            self.wake()
+
+    async def _retry(self, call: Call, cause: Exception) -> None:
+        call.failures += 1
+        if not isinstance(cause, ConflictError):  # conflicts on a quota's counter are routine
+            self._failing_groups[call.group] = None
+            self._pace.record_failure(call)
+            self._reporter.warn_of_retry(call.queue, cause)
+        # Anything else is a reply that cannot be read, such as a proxy's web page where a pod should be.
+        error = cause if isinstance(cause, TransientError) else UnavailableError(0, type(cause).__name__)
+        if error.status == 429 and self._clock() - self._limit_halved_at > 1:  # once for a volley of them
+            self._limit_halved_at, self.limit = self._clock(), max(self.limit / 2, 1)
+        delay = error.retry_delay(call.failures)
+        cool_down = min(delay, _COOL_DOWN) if isinstance(error, UnavailableError) else 0
+        await asyncio.sleep(cool_down)
+        if not call.hold_after(error):
+            asyncio.get_running_loop().call_later(delay - cool_down, self.submit, call)
+
+
+def _as_retry(call: Call) -> _Entry:
+    # Retries go in the order of their return, or one of high priority could take every turn.
+    return (0, next(_serial)), call, True

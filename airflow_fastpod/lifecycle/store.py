@@ -1,0 +1,318 @@
+"""Holds every launch. It records facts, asks `reconcile` what follows from them, and collects the results.
+
+This is the only copy of the truth. The launcher can die at any time, and is set going again from here.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from airflow_fastpod import protocol
+from airflow_fastpod.backoff import backoff
+from airflow_fastpod.lifecycle import actions
+from airflow_fastpod.lifecycle.actions import Action, Release, Replace, Request
+from airflow_fastpod.lifecycle.reconcile import reconcile
+from airflow_fastpod.lifecycle.records import (
+    AuditHistory,
+    Intent,
+    Launch,
+    PodRecord,
+    Policy,
+    Status,
+    Task,
+    TaskInstance,
+)
+from airflow_fastpod.protocol import Command, ListedPod, PodAction, PodState, TaskName
+from airflow_fastpod.waits import Wait, WaitReason
+
+_LONGEST_RELAUNCH_DELAY = 60.0
+_NO_TASK = TaskName("", "", "", 0, -1)
+
+
+class AuditEntry(NamedTuple):
+    task: Task
+    event: str
+    text: str
+
+
+@dataclass
+class Results:
+    """What the executor has yet to pass on to Airflow."""
+
+    running_callbacks: list[Task] = field(default_factory=list)
+    outcomes: list[tuple[Task, Release]] = field(default_factory=list)
+    audit_entries: list[AuditEntry] = field(default_factory=list)
+    repairs: list[str] = field(default_factory=list)
+
+
+class Store:
+    def __init__(self, policy: Policy, launch_prefix: str) -> None:
+        self.policy = policy
+        self.launches: dict[str, Launch] = {}
+        self.slots: dict[Hashable, Launch] = {}
+        self.commands: list[Command] = []
+        self.results = Results()
+        self.on_decision: Callable[[Launch, Action], None] | None = None
+        self._ids = (f"{launch_prefix}{serial}" for serial in itertools.count(1))
+        self._by_uid: dict[str, Launch] = {}
+        self._dirty: dict[Launch, None] = {}
+        self._requests: dict[Launch, Request] = {}
+        self._timers: dict[Launch, float] = {}
+        self._next_timer = math.inf
+
+    # Facts from Airflow
+
+    def add(self, task: Task, now: float) -> Launch:
+        """Give a task a slot. A task without a workload is adopted."""
+        self.withdraw(task.key)
+        return self._open(task, now)
+
+    def withdraw(self, key: Hashable, intent: Intent = Intent.WITHDRAW) -> None:
+        """Free a key's slot, and report no outcome for it."""
+        if launch := self.slots.pop(key, None):
+            launch.intent = intent
+            self._dirty[launch] = None
+
+    def record_task_instance(
+        self, launch: Launch, instance: TaskInstance | None, now: float, wall_clock: float
+    ) -> None:
+        """Record a reading of the task instance. `wall_clock` is `now` in seconds since the epoch."""
+        if instance != launch.task_instance or launch.read_at == -math.inf or launch in self._requests:
+            self._dirty[launch] = None
+        launch.task_instance, launch.read_at = instance, now
+        task, policy = launch.task, self.policy
+        if launch.status(policy.job) not in (Status.QUEUED, Status.STARTED):
+            launch.inactive_since = now if launch.inactive_since is None else launch.inactive_since
+            return
+        launch.inactive_since = None
+        if instance and instance.queued_at and task.queued_at is None:
+            margin = min(policy.timeouts.token_margin, policy.queued_timeout / 4)
+            task.queued_at, task.queued_since = instance.queued_at, now - (wall_clock - instance.queued_at.timestamp())
+            task.queued_deadline = task.queued_since + policy.queued_timeout - margin
+
+    def record_history(self, launch: Launch, history: AuditHistory) -> None:
+        launch.task.history = history
+        self._dirty[launch] = None
+
+    def record_create(self, launch: Launch, create: protocol.Create, now: float) -> None:
+        launch.create = create
+        self.commands.append(create)
+        self._record_wait(launch, Wait(WaitReason.LAUNCHING, create.namespace, "its turn has not come"), now)
+
+    def record_refusal(self, launch: Launch, cause: str, now: float) -> None:
+        launch.refusal, launch.refused_at = cause, now
+        self._dirty[launch] = None
+
+    # Facts from the launcher
+
+    def record_listed_pods(self, launch: Launch, pods: list[ListedPod]) -> None:
+        launch.listed_pods = pods
+        self._dirty[launch] = None
+
+    def record_report(self, report: protocol.LaunchReport, now: float) -> None:
+        if isinstance(report, protocol.PodSeen):
+            launch = self._by_uid.get(report.pod.uid) or self._launch_of_new_pod(report, now)
+        elif isinstance(report, protocol.PodGone | protocol.ChangeEnded):
+            launch = self._by_uid.get(report.uid)
+        else:
+            launch = self.launches.get(report.launch)
+        if launch is None:
+            return
+        self._dirty[launch] = None
+        match report, launch.pod:
+            case protocol.PodSeen() | protocol.PodGone(), PodRecord() as pod:
+                self._record_pod_event(launch, pod, report, now)
+            case protocol.ChangeEnded(), PodRecord() as pod:
+                _record_change(pod, report, now)
+            case protocol.CreateHeld(), None:
+                self._record_wait(launch, report.wait, now, is_lasting=report.is_lasting)
+            case protocol.CreateEnded(), None:
+                launch.create, launch.refusal, launch.refused_at = None, report.refusal, now
+
+    def send_again(self) -> None:
+        """Give a new launcher every unanswered command. Its creates wait for a launch permit."""
+        self.commands.clear()
+        self.resync()
+        for launch in self.launches.values():
+            if launch.create:
+                self.commands.append(replace(launch.create, maybe_exists=True))
+                self.commands += [protocol.Cancel(launch.id)] if launch.cancelled else []
+            elif launch.pod and launch.pod.in_flight:
+                self._send_action(launch, launch.pod, launch.pod.in_flight, check_owner=True)
+
+    def resync(self) -> None:
+        """Ask for the present state of every pod that we have yet to see stop."""
+        self._dirty.update(dict.fromkeys(self.launches.values()))
+        pods = (launch.pod for launch in self.launches.values())
+        self.commands.append(protocol.Resync([pod.ref for pod in pods if pod and not (pod.gone or pod.state.stopped)]))
+
+    # Decisions
+
+    def reconcile_all(self, now: float) -> None:
+        """Reconcile every launch whose facts have changed, or whose timer has run out."""
+        if now >= self._next_timer:
+            self._dirty.update((launch, None) for launch, time in self._timers.items() if time <= now)
+            self._next_timer = min((time for time in self._timers.values() if time > now), default=math.inf)
+        while self._dirty:
+            # In order, but taken out one by one, so that an error costs no other launch its turn.
+            for launch in list(self._dirty):
+                del self._dirty[launch]
+                self._requests.pop(launch, None)
+                self._timers.pop(launch, None)
+                while launch.id in self.launches and self._carry_out(launch, reconcile(launch, self.policy, now), now):
+                    pass
+
+    def requesting(self, request: Request) -> list[Launch]:
+        """Return the launches that wait for this work. They stay listed until its result is recorded."""
+        return [launch for launch, wanted in self._requests.items() if wanted is request]
+
+    def _carry_out(self, launch: Launch, action: Action, now: float) -> bool:
+        """Carry an action out, and return whether there may be more to do now."""
+        if self.on_decision:
+            self.on_decision(launch, action)
+        if isinstance(action, actions.WaitUntil):
+            if action.time < math.inf:
+                self._timers[launch], self._next_timer = action.time, min(action.time, self._next_timer)
+            return False
+        if isinstance(action, Request):
+            self._requests[launch] = action
+            return False
+        match action:
+            case Release():
+                self._release(launch, action)
+            case actions.ActOnPod() if launch.pod:
+                self._send_action(launch, launch.pod, action.action, action.check_owner)
+            case actions.Close():
+                del self.launches[launch.id]
+                self._detach_pod(launch)
+            case Replace():
+                self._replace(launch, action, now)
+            case actions.CancelCreate():
+                self._cancel(launch, action)
+            case actions.ReportRunning():
+                launch.task.reported_running = True
+                self.results.running_callbacks.append(launch.task)
+            case actions.AuditWait():
+                launch.task.history = (launch.task.history or AuditHistory())._replace(last_wait=action.wait.reason)
+                self.audit(launch, "pod waiting", action.wait.audit_text())
+        return True
+
+    def audit(self, launch: Launch, event: str, text: str) -> None:
+        self.results.audit_entries.append(AuditEntry(launch.task, event, text))
+
+    def _release(self, launch: Launch, release: Release) -> None:
+        launch.outcome = release
+        del self.slots[launch.task.key]
+        self.results.outcomes.append((launch.task, release))
+        if release.requeue:
+            self.audit(launch, "pod lost", f"{release.cause}. The task had not started, so it is queued again.")
+        elif release.cause:
+            self.audit(launch, "pod failed", release.cause)
+        if release.repair:
+            self.results.repairs.append(release.repair)
+
+    def _replace(self, launch: Launch, action: Replace, now: float) -> None:
+        launch.outcome, task = action, launch.task
+        if found := action.pod:
+            task.earlier_failure = action.cause
+            successor = self._open(task, now)
+            successor.pod = PodRecord(found.pod, found.owner, PodState(), now, adopted_from=found.owner)
+            self._attach_pod(successor, successor.pod)
+            self._record_state(successor, successor.pod, found.state, now)
+            return
+        task.relaunches += 1
+        text = f"{action.cause}. The task had not started, so it gets pod number {task.relaunches + 1}."
+        self.audit(launch, "pod relaunched", text)
+        # A node that has turned a pod away is likely to be chosen again, so give it time.
+        delay = backoff(task.relaunches + 1, self.policy.timeouts.relaunch_backoff, _LONGEST_RELAUNCH_DELAY)
+        self._open(task, min(now + delay, task.queued_deadline))
+
+    def _cancel(self, launch: Launch, action: actions.CancelCreate) -> None:
+        launch.cancelled = True
+        if launch.create:
+            self.commands.append(protocol.Cancel(launch.id))
+        if action.token_expired:
+            text = "No pod could be created while the task's token was good. Airflow's queued timeout takes over."
+            self.audit(launch, "pod launch expired", text)
+
+    def _send_action(self, launch: Launch, pod: PodRecord, action: PodAction, check_owner: bool) -> None:
+        pod.in_flight = action
+        self.commands.append(protocol.ChangePod(pod.ref, action, pod.owner, launch.id, check_owner))
+
+    # Keeping the records
+
+    def _open(self, task: Task, begins_at: float, intent: Intent = Intent.RUN) -> Launch:
+        launch = Launch(next(self._ids), task, begins_at, intent)
+        self.launches[launch.id] = launch
+        if intent is Intent.RUN:
+            self.slots[task.key] = launch
+        self._dirty[launch] = None
+        return launch
+
+    def _launch_of_new_pod(self, seen: protocol.PodSeen, now: float) -> Launch | None:
+        launch = self.launches.get(seen.launch)
+        if launch is None or launch.pod or not (launch.create or launch.cancelled):
+            # A create has landed long after it timed out, or a restored etcd has brought a pod back.
+            if seen.owner != self.policy.owner or seen.state.deletion_grace is not None:
+                return None
+            task = Task(None, seen.workload_id, _NO_TASK, is_callback=not seen.pod.is_worker)
+            launch = self._open(task, now, Intent.NONE)
+        launch.create, launch.pod = None, PodRecord(seen.pod, seen.owner, PodState(), now)
+        self._attach_pod(launch, launch.pod)
+        return launch
+
+    def _attach_pod(self, launch: Launch, pod: PodRecord) -> None:
+        if earlier := self._by_uid.get(pod.ref.uid):
+            earlier.pod, self._dirty[earlier] = None, None
+        self._by_uid[pod.ref.uid] = launch
+
+    def _detach_pod(self, launch: Launch) -> None:
+        if launch.pod:
+            del self._by_uid[launch.pod.ref.uid]
+
+    def _record_pod_event(
+        self, launch: Launch, pod: PodRecord, event: protocol.PodSeen | protocol.PodGone, now: float
+    ) -> None:
+        was_live, owner = pod.is_live, pod.owner
+        if isinstance(event, protocol.PodSeen):
+            pod.owner = event.owner
+            self._record_state(launch, pod, event.state, now)
+        else:
+            pod.gone = True
+            if was_live:
+                pod.changed_at = pod.deleting_since = now
+        if event.missed_by_watch and was_live and not (pod.is_live and pod.owner in (owner, self.policy.owner)):
+            self.results.repairs.append(f"Pod {pod.ref} had ended or left, unseen by the watch")
+
+    def _record_state(self, launch: Launch, pod: PodRecord, state: PodState, now: float) -> None:
+        last = pod.state
+        if state.phase < last.phase or (last.stopped and not state.stopped):
+            return  # a list can be older than the watch
+        if not last.ended and (state.phase, state.container, state.reason) != (last.phase, last.container, last.reason):
+            pod.changed_at = now
+        if not last.ended and state.deletion_grace is not None and pod.deleting_since is None:
+            pod.deleting_since = now
+        pod.state, pod.has_run = state, pod.has_run or state.has_run
+        self._record_wait(launch, state.wait, now)
+
+    def _record_wait(self, launch: Launch, wait: Wait | None, now: float, *, is_lasting: bool = False) -> None:
+        if wait and (launch.wait is None or launch.wait.reason is not wait.reason):
+            launch.wait_since = now
+        launch.wait, launch.wait_is_lasting = wait, is_lasting
+        self._dirty[launch] = None
+
+
+def _record_change(pod: PodRecord, change: protocol.ChangeEnded, now: float) -> None:
+    # A delete of an unstarted pod is answered as a plain delete if it has deleted the pod.
+    if pod.in_flight is change.action or change.action is PodAction.DELETE:
+        pod.in_flight = None
+    if not change.refused:
+        pod.done += (change.action,)
+    else:
+        pod.refusals[change.action], pod.refused_at = pod.refusals.get(change.action, 0) + 1, now

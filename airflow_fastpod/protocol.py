@@ -1,0 +1,315 @@
+"""The messages between the scheduler and the launcher process.
+
+Commands go to the launcher, and reports come back. Times are `time.monotonic()`, which both processes share.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import Enum, IntEnum
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from airflow_fastpod.waits import Wait
+
+
+class _Value(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    pass
+
+
+class _Message(_Value, frozen=True, tag=True):
+    pass
+
+
+class TaskName(NamedTuple):
+    """The fields of Airflow's `TaskInstanceKey`, which are also a worker pod's annotations."""
+
+    dag_id: str
+    task_id: str
+    run_id: str
+    try_number: int
+    map_index: int
+
+
+class PodRef(_Value, frozen=True):
+    namespace: str
+    name: str
+    uid: str
+    is_worker: bool = True  # it has stock's `airflow-worker` label, which a callback's pod lacks
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+class Phase(IntEnum):
+    """How far the task's container has come. Sidecars have no say in it."""
+
+    WAITING = 0
+    RUNNING = 1
+    SUCCEEDED = 2
+    FAILED = 3
+
+
+class PodState(_Value, frozen=True):
+    """What a pod's status says about its task."""
+
+    phase: Phase = Phase.WAITING
+    node: str = ""
+    container: str = ""  # the container that `reason` is about
+    reason: str = ""  # why it waits or has failed, as one word of Kubernetes
+    detail: str = ""  # the same as a sentence
+    wait: Wait | None = None
+    deletion_grace: int | None = None  # in seconds, once the pod is being deleted
+    disrupted: bool = False  # the cluster is taking the pod away, as in a drain or a preemption
+    stopped: bool = False  # no container of the pod runs, or will
+    restarts: bool = False  # the kubelet will start the task's container again
+    has_run: bool = False  # the task's container has been started
+
+    @property
+    def ended(self) -> bool:
+        return self.phase >= Phase.SUCCEEDED
+
+
+class ListedPod(_Value, frozen=True):
+    """A pod of any scheduler, as a list returned it."""
+
+    pod: PodRef
+    version: str
+    owner: str
+    workload_id: str  # the id of its task instance or callback, if the pod shows it
+    task: TaskName
+    created: float  # in seconds since the epoch, like `finished`
+    finished: float
+    state: PodState
+
+
+class Timeouts(_Value, frozen=True):
+    """Every length of time that is not an option, in seconds."""
+
+    call_deadline: float = 40  # the server gives up on a create after 34
+    watch_silence: float = 70  # bookmarks come about once a minute
+    task_recheck: float = 5  # between two reads of the task instances that have not started
+    launch_permit: float = 15  # half the silence after which another scheduler adopts our tasks
+    adoption_deadline: float = 10  # adoption holds row locks, and delays the scheduler's own heartbeat
+    waiting_grace: float = 90  # covers the kubelet's first four image pulls
+    exit_grace: float = 3  # the pod's final status follows its container's by one or two seconds
+    termination_slack: float = 60  # counted from the end of the pod's own grace period
+    stale_running: float = 30  # a worker outlives its task for a while, to upload logs
+    token_margin: float = 30  # for the pod to be placed and Python to start
+    relaunch_backoff: float = 1
+    wait_report: float = 30  # until an ordinary wait gets an audit entry
+    quota_starvation: float = 30  # until room is reserved for a pod that smaller ones keep overtaking
+    unschedulable_hold: float = 120  # about one round of an autoscaler
+    credential_check: float = 10
+
+
+# Commands
+
+
+class Configure(_Message, frozen=True):
+    """The launcher's settings. This is always the first command."""
+
+    owner: str
+    launch_prefix: str  # tells our pods from those of another team or Airflow with the same job id
+    namespaces: tuple[str, ...]  # an empty name stands for the whole cluster
+    max_concurrent_requests: int = 64
+    max_requests_per_second: float = 0
+    skip_completed: bool = True
+    wait_for_quota: bool = True
+    quota_retries: int = 0
+    max_unschedulable: int = 0
+    delete_options: dict[str, Any] = msgspec.field(default_factory=dict)
+    headers: dict[str, str] = msgspec.field(default_factory=dict)
+    watch_seconds: int | None = None
+    tcp_keepalive: tuple[int, int, int] | None = None  # idle, interval, count
+    timeouts: Timeouts = Timeouts()
+
+
+class Connect(_Message, frozen=True):
+    """How to reach the API server. It is sent again whenever any of it changes."""
+
+    host: str
+    headers: dict[str, str]
+    verify: bool = True
+    check_hostname: bool = True
+    server_name: str | None = None
+    ca_file: str | None = None
+    ca_data: str | None = None
+    cert_file: str | None = None
+    key_file: str | None = None
+    file_versions: tuple[int, ...] = ()  # makes a rotated certificate count as a change
+    proxy: str | None = None
+    proxy_headers: dict[str, str] | None = None
+
+    def __repr__(self) -> str:
+        return "Connect(...)"
+
+
+class LaunchPermit(_Message, frozen=True):
+    """Allows creates until this time. A frozen scheduler stops sending it, and so its launcher stops too."""
+
+    until: float
+
+
+class Create(_Message, frozen=True):
+    """Create a launch's pod. It is answered by `PodSeen` or `CreateEnded`."""
+
+    launch: str
+    namespace: str
+    name: str
+    body: bytes
+    shape: str
+    group: str  # shared by the pods of one DAG that have the same shape and the same labels of their own
+    task_id: str
+    placed_alone: bool  # no other pod has a say in where it may run
+    priority: int
+    is_worker: bool = True
+    maybe_exists: bool = False
+
+    def __repr__(self) -> str:
+        return f"Create({self.launch}, {self.namespace}/{self.name})"
+
+
+class Cancel(_Message, frozen=True):
+    """Stop trying to create a launch's pod."""
+
+    launch: str
+
+
+class PodAction(Enum):
+    """What can be done to a pod that exists. The values complete the sentence "Cannot ... the pod"."""
+
+    ADOPT = "adopt"
+    STOP = "stop"
+    MARK_DONE = "label as done"
+    MARK_REPLACED = "label as replaced"  # takes it out of the selector by which stock finds a try's live log
+    MARK_DONE_AND_REPLACED = "label as done and replaced"
+    DELETE = "delete"
+    DELETE_UNSTARTED = "delete, unless it has started,"
+
+    __hash__ = object.__hash__  # Enum's own is written in Python, and is slow
+
+
+class ChangePod(_Message, frozen=True):
+    """Act on a pod while it is still `owner`'s. It replaces any unfinished command for the same pod."""
+
+    pod: PodRef
+    action: PodAction
+    owner: str
+    launch: str = ""
+    check_owner: bool = False  # a delete cannot test a label, so this costs a read
+
+
+class SweepPod(_Message, frozen=True):
+    """Act on a pod that nobody follows, after all other work, unless it has changed since it was listed."""
+
+    listed: ListedPod
+    action: PodAction
+
+
+class ListPods(_Message, frozen=True):
+    """List the pods of all schedulers that match a label selector. It is answered by `PodsListed`."""
+
+    id: int
+    selector: str
+    only_ended: bool = False  # for the sweep, which can do with a list that is stale or lacks a namespace
+    namespaces: tuple[str, ...] = ()  # by default, all that are watched
+
+
+class Resync(_Message, frozen=True):
+    """List our pods again, and report the present state of each of these."""
+
+    pods: list[PodRef]
+
+
+class Stop(_Message, frozen=True):
+    pass
+
+
+# Reports
+
+
+class PodSeen(_Message, frozen=True):
+    pod: PodRef
+    launch: str
+    owner: str
+    workload_id: str
+    state: PodState
+    missed_by_watch: bool = False
+
+
+class PodGone(_Message, frozen=True):
+    uid: str
+    missed_by_watch: bool = False
+
+
+class CreateHeld(_Message, frozen=True):
+    """A pod cannot be created yet."""
+
+    launch: str
+    wait: Wait
+    is_lasting: bool  # it is unlikely to pass in a moment, so the task is told at once
+
+
+class CreateEnded(_Message, frozen=True):
+    """A launch has no pod, and none will be created. Without a refusal, this answers `Cancel`."""
+
+    launch: str
+    refusal: str | None = None
+
+
+class ChangeEnded(_Message, frozen=True):
+    uid: str
+    action: PodAction
+    refused: bool = False
+
+
+class PodsListed(_Message, frozen=True):
+    id: int
+    pods: list[ListedPod]
+
+
+class Unauthorized(_Message, frozen=True):
+    pass
+
+
+class LogWarning(_Message, frozen=True):
+    text: str
+    traceback: str = ""
+
+
+class LauncherMetrics(_Message, frozen=True):
+    calls: list[tuple[str, int, float]]  # method, status, seconds
+    counters: dict[str, int]
+    gauges: dict[str, float]
+
+
+Command = Configure | Connect | LaunchPermit | Create | Cancel | ChangePod | SweepPod | ListPods | Resync | Stop
+LaunchReport = PodSeen | PodGone | CreateHeld | CreateEnded | ChangeEnded
+Report = LaunchReport | PodsListed | Unauthorized | LogWarning | LauncherMetrics
+
+_LENGTH_BYTES = 4
+M = TypeVar("M")
+
+
+def encode_frame(batch: Sequence[Command] | Sequence[Report]) -> bytes:
+    payload = msgspec.msgpack.encode(batch)
+    return len(payload).to_bytes(_LENGTH_BYTES, "big") + payload
+
+
+class FrameDecoder(Generic[M]):
+    """Turns a stream of bytes, cut anywhere, back into messages."""
+
+    def __init__(self, batch_type: type[list[M]]) -> None:
+        self._decoder = msgspec.msgpack.Decoder(batch_type)
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[M]:
+        """Return the messages that are now complete. After a `DecodeError` the stream is of no further use."""
+        self._buffer += data
+        messages: list[M] = []
+        while len(self._buffer) >= (end := _LENGTH_BYTES + int.from_bytes(self._buffer[:_LENGTH_BYTES], "big")):
+            messages += self._decoder.decode(self._buffer[_LENGTH_BYTES:end])
+            del self._buffer[:end]
+        return messages

@@ -1,0 +1,223 @@
+"""The work of one heartbeat: take the launcher's reports in, read the database, build pods, and send commands out.
+
+None of it waits on Kubernetes, except adoption, for which Airflow needs an answer at once.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from typing import Any
+
+from airflow_fastpod import compat, protocol
+from airflow_fastpod.errors import PodBuildError
+from airflow_fastpod.lifecycle.actions import Action, Request
+from airflow_fastpod.lifecycle.reconcile import pod_to_adopt
+from airflow_fastpod.lifecycle.records import Launch, Task, TaskInstance
+from airflow_fastpod.lifecycle.store import Results, Store
+from airflow_fastpod.redaction import explain
+from airflow_fastpod.scheduler.credentials import CredentialKeeper
+from airflow_fastpod.scheduler.database import Database
+from airflow_fastpod.scheduler.log import Log
+from airflow_fastpod.scheduler.metrics import Metrics
+from airflow_fastpod.scheduler.pod_search import PodSearch
+from airflow_fastpod.scheduler.settings import Settings
+from airflow_fastpod.scheduler.supervisor import Supervisor
+from airflow_fastpod.scheduler.sweep import Sweeper
+from airflow_fastpod.scheduler.workloads import Workloads
+
+# Only the immutable path or a slow hook can take this long. The rest is built in the next heartbeat.
+_BUILD_SECONDS = 2.0
+_SEND_SECONDS = 0.1  # in a long batch, the launcher starts on the first pods while the rest are built
+_DATABASE_RETRY_SECONDS = 1.0
+_ADOPTION_POLL_SECONDS = 0.05
+
+
+class Heartbeat:
+    def __init__(self, executor: Any, settings: Settings, log: Log) -> None:
+        self.metrics = Metrics(compat.team_name(executor), log)
+        self.store = Store(settings.policy, settings.launcher.launch_prefix)
+        self.database = Database()
+        self.has_resynced = False
+        self._settings = settings
+        self._timeouts = settings.policy.timeouts
+        self._log = log
+        self._search = PodSearch(self.store)
+        self._sweeper = Sweeper(executor, self.store, self.database, self._search, settings)
+        self._recheck_at = self._database_retry_at = -math.inf
+        self._resync_period = settings.options.resync_period or math.inf
+        self._resync_at = time.monotonic() + self._resync_period
+        log.on_error = lambda: self.metrics.count("errors")
+        if executor.log.isEnabledFor(logging.DEBUG):
+            self.store.on_decision = self._log_decision
+        credentials = CredentialKeeper(compat.client_maker(executor), self._timeouts.credential_check, log.warn)
+        self.workloads = Workloads(executor, settings, log)
+        if fault := self.workloads.check_template():
+            log.warn(fault)
+        self.launcher = Supervisor(settings.launcher, credentials, log)
+
+    def run(self) -> None:
+        steps = (
+            self._receive_reports,
+            self._read_task_instances,
+            self._read_audit_log,
+            self._build_pods,
+            self._search.list_requested_pods,
+            self._sweeper.step,
+            self._send_gauges,
+        )
+        for step in steps:
+            try:
+                step()
+                self.store.reconcile_all(time.monotonic())
+            except Exception as error:  # the other steps go on, and the next heartbeat tries this one again
+                self._log.error("Part of the heartbeat", error)
+        self.send_commands()
+
+    def take_results(self) -> Results:
+        results, self.store.results = self.store.results, Results()
+        for task, release in results.outcomes:
+            if release.requeue:
+                with self._log.catching("Queueing a task again"):
+                    self.database.requeue(task, self.store.policy.job)
+        return results
+
+    def send_commands(self) -> None:
+        self.store.reconcile_all(time.monotonic())
+        commands, self.store.commands = self.store.commands, []
+        self.launcher.send(commands)
+
+    def adopt(self, tasks: dict[Task, str]) -> list[Task]:
+        """Take over tasks, given with their states, and return those that a complete list shows to have no pod."""
+        now = time.monotonic()
+        launches = [self.store.add(task, now) for task in tasks]
+        for launch, state in zip(launches, tasks.values(), strict=True):
+            launch.task_instance = TaskInstance(state, launch.task.name.try_number, self.store.policy.job, None, None)
+        deadline = now + self._timeouts.adoption_deadline
+        while launches and launches[0].listed_pods is None:
+            if time.monotonic() > deadline:
+                self._log.warn(
+                    f"Kubernetes is slow to list pods. {len(tasks)} tasks are kept while the search goes on."
+                )
+                return []
+            self.store.reconcile_all(time.monotonic())
+            self._search.list_requested_pods()
+            self.send_commands()
+            self._receive_reports(_ADOPTION_POLL_SECONDS)
+        without_pod = [launch.task for launch in launches if pod_to_adopt(launch) is None]
+        for task in without_pod:
+            self.store.withdraw(task.key)
+        return without_pod
+
+    def stop(self) -> None:
+        """Decide the outcomes of the pods that have ended, launch nothing more, and stop the launcher."""
+        with self._log.catching("The last heartbeat"):
+            self._record_reports(self.launcher.receive())
+            self.store.reconcile_all(time.monotonic())
+            self._read(self.store.requesting(Request.READ_TASK_INSTANCE))
+            self.send_commands()
+        self.launcher.close()
+
+    def _receive_reports(self, wait: float = 0) -> None:
+        self._record_reports(self.launcher.receive(wait))
+        if self.launcher.restart_if_broken():
+            self.store.send_again()
+            self._search.send_again()
+            self._recheck_at = -math.inf
+            self.metrics.count("launcher_restarts")
+
+    def _record_reports(self, reports: list[protocol.Report]) -> None:
+        now = time.monotonic()
+        for report in reports:
+            try:
+                self._record_report(report, now)
+            except Exception as error:
+                self._log.error("Recording a report of the launcher", error)
+
+    def _record_report(self, report: protocol.Report, now: float) -> None:
+        if isinstance(report, protocol.LaunchReport):
+            self.store.record_report(report, now)
+        elif isinstance(report, protocol.LauncherMetrics):
+            self.metrics.record_launcher(report)
+        elif isinstance(report, protocol.PodsListed):
+            self._search.record(report)
+        elif isinstance(report, protocol.LogWarning):
+            self._log.warn(report.text, report.traceback)
+        else:
+            self.launcher.credentials.renew()
+
+    def _read_task_instances(self) -> None:
+        now = time.monotonic()
+        if now < self._database_retry_at:
+            return
+        is_resync = now >= self._resync_at
+        is_recheck = is_resync or now >= self._recheck_at
+        launches = self.store.requesting(Request.READ_TASK_INSTANCE)
+        if is_recheck:
+            launches += (launch for launch in self.store.slots.values() if is_resync or launch.needs_recheck)
+        self._database_retry_at = now + _DATABASE_RETRY_SECONDS
+        self._read(launches)
+        self._database_retry_at = -math.inf
+        if is_recheck:
+            # The permit must follow the cancellations that this reading causes.
+            self.store.reconcile_all(time.monotonic())
+            self.store.commands.append(protocol.LaunchPermit(now + self._timeouts.launch_permit))
+            self._recheck_at = now + self._timeouts.task_recheck
+        if is_resync:
+            self.store.resync()
+            self._resync_at, self.has_resynced = now + self._resync_period, True
+
+    def _read(self, launches: list[Launch]) -> None:
+        if launches:
+            now, wall_clock = time.monotonic(), time.time()
+            found = self.database.task_instances([launch.task for launch in launches])
+            for launch in launches:
+                self.store.record_task_instance(launch, found.get(launch.task.id), now, wall_clock)
+
+    def _read_audit_log(self) -> None:
+        launches = self.store.requesting(Request.READ_AUDIT_LOG)
+        if launches and self._database_retry_at == -math.inf:
+            histories = self.database.audit_histories([launch.task for launch in launches])
+            for launch, history in zip(launches, histories, strict=True):
+                self.store.record_history(launch, history)
+
+    def _build_pods(self) -> None:
+        launches = self.store.requesting(Request.CREATE_POD)
+        if not launches:
+            return
+        launches.sort(key=lambda launch: -launch.task.priority)
+        began = now = sent = time.monotonic()
+        built = 0
+        for launch in launches:
+            self._build_pod(launch, now)
+            built, now = built + 1, time.monotonic()
+            if now - began > _BUILD_SECONDS:
+                break
+            if now - sent > _SEND_SECONDS:
+                commands, self.store.commands, sent = self.store.commands, [], now
+                self.launcher.send(commands)
+        self.metrics.record_batch(built, now - began)
+
+    def _build_pod(self, launch: Launch, now: float) -> None:
+        try:
+            create, warning = self.workloads.create_command(launch.task, launch.id)
+        except Exception as error:
+            self.store.record_refusal(launch, str(error) if isinstance(error, PodBuildError) else explain(error), now)
+            return
+        self.store.record_create(launch, create, now)
+        if warning and not launch.task.relaunches:
+            self.store.audit(launch, "pod not pinned", warning)
+
+    def _send_gauges(self) -> None:
+        self.metrics.record_launches(self.store.slots.values(), time.monotonic())
+
+    def _log_decision(self, launch: Launch, action: Action) -> None:
+        pod, status = launch.pod, launch.status(self.store.policy.job)
+        pod_facts = (
+            f"{pod.ref} {'GONE' if pod.gone else pod.state.phase.name} {pod.state.reason}".strip() if pod else None
+        )
+        self._log.debug(
+            f"Launch {launch.id} of {tuple(launch.task.name)}: intent {launch.intent.name}, "
+            f"task instance {status.name}, stage {launch.stage.name}, pod {pod_facts} -> {action}"
+        )

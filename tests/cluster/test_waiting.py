@@ -1,0 +1,296 @@
+"""Waits end well, and hold up no other task. The numbers are the rows in docs/lifecycle.md."""
+
+import time
+
+import pytest
+import yaml
+from aiohttp import web
+
+from tests.support import kubelet
+from tests.support.fault_proxy import ChangeQuery, Delay, refusal
+from tests.support.pods import asking, override
+from tests.support.rig import label, path_of
+from tests.support.situations import (
+    KEEP_PODS,
+    MESH_LABELS,
+    MESHED,
+    add_mutating_webhook,
+    cause_of_failure,
+    create_pod,
+    is_stopped,
+    name_of,
+    start_task,
+)
+
+WITH_SIDECAR = override(spec={"containers": [{"name": "base"}, {"name": "a-sidecar", "image": "sidecar:1"}]})
+SIDECAR_OUTLIVES_TASK = kubelet.first_status("sidecar-plain-deadline", "terminated")
+
+
+def record_requeues(rig, task, count, try_number=1):
+    """Write what Airflow writes each time that its queued timeout requeues a task."""
+    ti = task.ti
+    for _ in range(count):
+        rig.sql(
+            "INSERT INTO log (dttm, event, dag_id, task_id, run_id, map_index, try_number) "
+            "VALUES (now(), 'stuck in queued reschedule', %s, %s, %s, %s, %s)",
+            *(ti.dag_id, ti.task_id, ti.run_id, ti.map_index, try_number),
+        )
+
+
+def creates_for(proxy, task_id):
+    return [call for call in proxy.made("POST") if label(call.json, "task_id") == task_id]
+
+
+def test_34_try_fails_with_its_cause_at_the_last_queued_timeout_and_at_no_earlier_one(start, proxy):
+    timeout = 8
+    rig = start({"scheduler.task_queued_timeout": timeout})
+
+    def queue(task_id, config=None, requeues=2, **fields):
+        (task,) = rig.queue(1, config, task_id=task_id, token_seconds=timeout, **fields)
+        record_requeues(rig, task, requeues)
+        return task
+
+    def outage(call):
+        refused = call.verb == "POST" and label(call.json, "task_id") == "outage"
+        return refusal(503, "ServiceUnavailable", "etcd has no leader") if refused else None
+
+    rig.set_quota(requests_cpu="1")
+    rig.launch(1, asking(cpu="900m"))
+    proxy.rule = outage
+    large = asking(cpu="500m")
+    last = {
+        "exceeded quota": queue("quota", large),
+        "etcd has no leader": queue("outage", asking(cpu="1m")),
+        "nodes": queue("pending", override(spec={"nodeSelector": {"no": "node"}}, resources={"limits": {"cpu": "2m"}})),
+    }
+    queue("requeued_once", large, requeues=1)
+    queue("requeued_in_the_try_before", large, try_number=2)
+    running = queue("running", asking(cpu="3m"))
+    rig.until(lambda: rig.pods_of(running) and rig.pods_of(last["nodes"]))
+    start_task(rig, running)
+    for words, task in last.items():
+        assert words in cause_of_failure(rig, task)
+    rig.until(lambda: is_stopped(rig, last["nodes"]))
+    rig.run_for(2)
+    assert (set(rig.events), rig.slots) == ({task.ti.key for task in last.values()}, 4)
+
+
+def test_34_first_queued_timeout_is_the_last_where_airflow_requeues_nothing(start):
+    rig = start({"scheduler.task_queued_timeout": 4, "scheduler.num_stuck_in_queued_retries": 0})
+    rig.set_quota(pods="1")
+    start_task(rig, *rig.launch())
+    (task,) = rig.queue()
+    assert "exceeded quota" in cause_of_failure(rig, task)
+
+
+@pytest.mark.parametrize(("shapes", "each"), [(1, 200), (50, 2)])
+def test_35_tasks_behind_a_webhook_that_is_down_wait_and_hold_up_no_other(start, proxy, shapes, each):
+    rig = start({"fastpod.max_concurrent_requests": 8})
+    add_mutating_webhook(rig, None)
+    for shape in range(shapes):
+        config = override({"labels": MESH_LABELS}, resources={"requests": {"cpu": f"{shape + 1}m"}})
+        rig.queue(each, config, task_id="meshed", priority_weight=100)
+    rig.until(lambda: proxy.made("POST", 500))
+    (free,) = rig.queue()
+    rig.until(lambda: rig.pods_of(free), 15)
+
+    def told():
+        return [note for note in rig.notes("pod waiting") if 'failed calling webhook "injector.example.com"' in note]
+
+    rig.until(lambda: len(told()) >= shapes * each, 15)
+    before, began = len(proxy.calls), time.monotonic()
+    rig.run_for(2)
+    assert (len(proxy.calls) - before) / (time.monotonic() - began) < 5 + 2 * shapes, "they do not back off by shape"
+    assert (rig.events, len(told())) == ({}, shapes * each)
+
+
+def test_35_tasks_get_one_pod_each_once_their_webhook_is_back(start, proxy):
+    rig = start({"kubernetes_executor.task_publish_max_retries": 0})
+    add_mutating_webhook(rig, None)
+    tasks = rig.queue(20, MESHED)
+    rig.until(lambda: rig.notes("pod waiting"), 15)
+    proxy.mutation = lambda pod: []
+    rig.until(lambda: rig.keys_with_pods() == {task.ti.key for task in tasks})
+    assert (rig.events, len(rig.pods())) == ({}, 20)
+
+
+def test_35_error_that_hits_one_task_holds_up_no_task_of_the_same_shape(start, proxy):
+    def rule(call):
+        broken = call.verb == "POST" and label(call.json, "task_id") == "broken"
+        return refusal(500, "InternalError", "failed calling webhook: panic on this pod") if broken else None
+
+    rig = start()
+    proxy.rule = rule
+    rig.queue(task_id="broken", priority_weight=100)
+    rig.until(lambda: len(creates_for(proxy, "broken")) >= 3)
+    rig.queue(5)
+    rig.until(lambda: len(rig.pods()) == 5, 20)
+
+
+def test_36_template_saved_from_a_live_pod_works(start, tmp_path):
+    rig = start()
+    spec = {"restartPolicy": "Never", "containers": [{"name": "base", "image": "apache/airflow"}]}
+    source = create_pod(rig, {"metadata": {"name": "source"}, "spec": spec})
+    rig.set_status(source, kubelet.RUNNING)
+    saved = rig.admin.call("GET", path_of(source))
+    assert {"resourceVersion", "uid", "managedFields"} <= set(saved["metadata"])
+    (tmp_path / "saved.yaml").write_text(yaml.safe_dump(saved))
+    tasks = rig.queue(2, {"pod_template_file": str(tmp_path / "saved.yaml")})
+    rig.until(lambda: len(rig.pods()) == 3, 15)
+    rig.succeed(tasks)
+    assert [rig.outcome(task) for task in tasks] == [("success", None)] * 2
+
+
+@pytest.mark.parametrize("megabytes", [1.7, 2.2], ids=["etcd", "grpc"])
+def test_36_pod_too_large_to_store_fails_alone_with_the_servers_words(start, megabytes):
+    rig = start()
+    (large,) = rig.queue(1, override(env=[{"name": "LARGE", "value": "x" * int(megabytes * 2**20)}]))
+    (small,) = rig.queue()
+    cause = cause_of_failure(rig, large).lower()
+    assert "too large" in cause or "larger than max" in cause
+    rig.until(lambda: rig.pods_of(small))
+    assert rig.slots == 1
+
+
+def test_37_small_task_that_fits_starts_whatever_the_number_of_shapes_that_do_not(start):
+    rig = start()
+    rig.set_quota(requests_cpu="10")
+    rig.launch(1, asking(cpu="9"))
+    (leaving,) = rig.launch(1, asking(cpu="1"))
+    for shape in range(100):
+        rig.queue(1, asking(cpu=f"{2000 + shape}m"), priority_weight=100)
+    (small,) = rig.queue(1, asking(cpu="500m"))
+    rig.until(lambda: sum("exceeded quota" in note for note in rig.notes("pod waiting")) >= 101)
+    rig.succeed([leaving])
+    rig.until(lambda: rig.admin.quota(rig.namespace)["used"]["requests.cpu"] != "10")
+    rig.until(lambda: rig.pods_of(small), 10)
+    assert list(rig.events) == [leaving.ti.key]
+
+
+def test_37_room_that_another_program_frees_is_found_too(start):
+    rig = start()
+    rig.set_quota(requests_cpu="10")
+    rig.launch(1, asking(cpu="9"))
+    container = {"name": "other", "image": "other", "resources": {"requests": {"cpu": "1"}}}
+    other = create_pod(rig, {"metadata": {"name": "other"}, "spec": {"containers": [container]}})
+    for shape in range(30):
+        rig.queue(1, asking(cpu=f"{2000 + shape}m"), priority_weight=100)
+    (small,) = rig.queue(1, asking(cpu="500m"))
+    rig.until(lambda: sum("exceeded quota" in note for note in rig.notes("pod waiting")) >= 31)
+    rig.delete(other)
+    rig.until(lambda: rig.admin.quota(rig.namespace)["used"]["requests.cpu"] != "10")
+    rig.until(lambda: rig.pods_of(small), 10)
+
+
+@pytest.mark.parametrize(("verb", "settings"), [("DELETE", {}), ("PATCH", KEEP_PODS)], ids=["deleted", "kept"])
+def test_38_clean_up_keeps_pace_with_a_burst_of_creates(start, proxy, verb, settings):
+    finished = 60
+    rig = start({"fastpod.max_concurrent_requests": 8, **settings})
+    rig.succeed(rig.launch(finished))
+    proxy.calls.clear()
+    # Clean-up calls are the slower kind, so an equal share of the calls in flight is not enough for them.
+    proxy.rule = lambda call: {"POST": Delay(before=0.05), verb: Delay(before=0.25)}.get(call.verb)
+    rig.queue(400)
+    rig.until(lambda: len(proxy.made(verb)) >= finished)
+    began, ended = proxy.made(verb)[0].at, proxy.made(verb)[finished - 1].at
+    creates = sum(began < call.at < ended for call in proxy.made("POST"))
+    assert creates <= 1.5 * finished
+
+
+def test_38_deletes_that_keep_failing_hold_up_no_other_call(start, proxy):
+    def rule(call):
+        stuck = call.verb == "DELETE" and "stuck" in call.path
+        return refusal(500, "InternalError", "failed calling webhook") if stuck else None
+
+    rig = start({"fastpod.max_concurrent_requests": 4})
+    proxy.rule = rule
+    rig.succeed(rig.launch(60, task_id="stuck"))
+    rig.until(lambda: proxy.made("DELETE", 500))
+    rig.succeed(rig.launch(5))
+    rig.until(lambda: len(rig.pods()) == 60 and not rig.slots, 20)
+
+
+def put_known_versions_in_the_future(rig):
+    """Act as a server whose etcd was restored: each version handed out so far is ahead of its own."""
+    newest = int(rig.admin.call("GET", f"/api/v1/namespaces/{rig.namespace}/pods")["metadata"]["resourceVersion"])
+
+    def rule(call):
+        version = int(call.query.get("resourceVersion") or 0)
+        return ChangeQuery({"resourceVersion": str(version + 10**9)}) if 0 < version <= newest else None
+
+    rig.proxy.rule = rule
+    rig.proxy.calls.clear()
+    rig.proxy.cut_watches()
+    rig.until(lambda: rig.proxy.made("WATCH"))
+
+
+def test_39_watch_from_a_version_in_the_future_is_followed_by_a_list(start, proxy):
+    rig = start(watch_silence=2)
+    (task,) = rig.launch()
+    start_task(rig, task)
+    rig.until(lambda: proxy.made("WATCH", 200))
+    rig.run_for(0.3)
+    put_known_versions_in_the_future(rig)
+    rig.set_status(rig.pod_of(task), kubelet.failed(137, "OOMKilled"))
+    assert "OOMKilled" in cause_of_failure(rig, task)
+
+
+def test_39_pod_of_a_finished_task_that_comes_back_is_removed(start, proxy):
+    rig = start({"fastpod.resync_period": 1}, watch_silence=2)
+    (task,) = rig.launch()
+    pod = start_task(rig, task)
+    # To bring a pod back with its UID, its deletion is only feigned: it leaves the watch, and later returns.
+    proxy.rule = lambda call: web.json_response(pod) if call.verb == "DELETE" else None
+    rig.succeed([task])
+    rig.until(lambda: proxy.made("DELETE"))
+    rig.relabel(pod, **{"airflow-worker": None})
+    rig.run_for(0.5)
+    put_known_versions_in_the_future(rig)
+    rig.relabel(pod, **{"airflow-worker": str(rig.job)})
+    rig.until(lambda: not rig.pods(), 20)
+    assert (rig.slots, rig.events) == (0, {task.ti.key: [("success", None)]})
+
+
+def test_40_pod_whose_stop_a_quota_refuses_is_deleted(start, proxy):
+    rig = start({**KEEP_PODS, "fastpod.sidecar_grace_period": 0.1})
+    quota = {"metadata": {"name": "quota"}, "spec": {"hard": {"pods": "0"}, "scopes": ["Terminating"]}}
+    rig.admin.call("POST", f"/api/v1/namespaces/{rig.namespace}/resourcequotas", quota)
+    rig.until(lambda: rig.admin.quota(rig.namespace).get("used"))
+    (task,) = rig.launch(1, WITH_SIDECAR)
+    rig.move([task], "success", SIDECAR_OUTLIVES_TASK)
+    assert rig.outcome(task) == ("success", None)
+    rig.until(lambda: proxy.made("PATCH", 403))
+    rig.until(lambda: not rig.pods(), 15)
+
+
+@pytest.mark.parametrize(("verb", "settings"), [("DELETE", {}), ("PATCH", KEEP_PODS)], ids=["delete", "patch"])
+def test_40_clean_up_that_is_refused_for_good_is_reported_and_backs_off(start, proxy, verb, settings):
+    rig = start(settings)
+    proxy.rule = lambda call: refusal(403, "Forbidden", "denied by the retention policy") if call.verb == verb else None
+    (task,) = rig.launch()
+    rig.succeed([task])
+    assert (rig.outcome(task), rig.slots) == (("success", None), 0)
+    rig.until(lambda: any("denied by the retention policy" in line for line in rig.seen.lines), 15)
+    rig.run_for(2)
+    assert len(proxy.made(verb)) < 10
+
+
+@pytest.mark.parametrize("fails", ["before adoption", "after adoption"])
+def test_40_outcome_of_an_adopted_pod_does_not_wait_for_a_patch(start, proxy, fails):
+    old = start()
+    (task,) = old.launch()
+    pod = start_task(old, task)
+    old.die()
+    proxy.rule = lambda call: refusal(403, "Forbidden", "labels are frozen") if call.verb == "PATCH" else None
+    new = start({"fastpod.resync_period": 1})
+    if fails == "before adoption":
+        new.set_status(pod, kubelet.failed(137, "OOMKilled"))
+    assert new.adopt(old.orphans([task])) == []
+    if fails == "after adoption":
+        new.until(lambda: proxy.made("PATCH", 403))
+        new.run_for(1.5)
+        assert (new.slots, new.events) == (1, {})
+        new.set_status(pod, kubelet.failed(137, "OOMKilled"))
+    cause = cause_of_failure(new, task)
+    assert "OOMKilled" in cause
+    assert (name_of(pod) in cause, new.slots) == (True, 0)

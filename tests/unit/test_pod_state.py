@@ -1,0 +1,87 @@
+import json
+import uuid
+
+import pytest
+
+from airflow_fastpod.kube.pod import WORKER_MODULE, decode_pod
+from airflow_fastpod.kube.pod_state import pod_state
+from airflow_fastpod.protocol import Phase
+from airflow_fastpod.waits import WaitReason
+from tests.support import kubelet
+from tests.support.kubelet import container, exited
+
+ID = str(uuid.uuid4())
+WORKLOAD = json.dumps({"token": "t", "ti": {"dag_version_id": str(uuid.uuid4()), "id": ID}})
+ARGS = ["python", "-m", WORKER_MODULE, "--json-string", WORKLOAD]
+
+
+def view(status, **spec):
+    containers = [{"name": "a"}, {"name": "job", "args": ARGS}]
+    return decode_pod(
+        json.dumps({"spec": {"restartPolicy": "Never", "containers": containers, **spec}, "status": status})
+    )
+
+
+def statuses(phase, *containers):
+    return {"phase": phase, "containerStatuses": containers}
+
+
+RESTARTED = {**container("job", running={}), "lastState": exited(0)["state"]}
+
+
+@pytest.mark.parametrize(
+    ("policy", "status", "expected"),
+    [
+        ("Never", statuses("Failed", exited(1, name="a"), exited(0, name="job")), (Phase.SUCCEEDED, "", False)),
+        ("Never", statuses("Running", exited(0, name="a"), container("job", running={})), (Phase.RUNNING, "", False)),
+        ("Never", statuses("Pending", container("job", running={})), (Phase.RUNNING, "", False)),
+        ("Never", statuses("Running", exited(2, name="job")), (Phase.FAILED, "Error", False)),
+        ("Never", statuses("Succeeded", exited(0, "OOMKilled", "job")), (Phase.FAILED, "OOMKilled", False)),
+        ("OnFailure", statuses("Running", exited(2, name="job")), (Phase.FAILED, "Error", True)),
+        ("Always", statuses("Running", RESTARTED), (Phase.SUCCEEDED, "", True)),
+        ("Never", {"phase": "Pending", "reason": "ProviderFailed"}, (Phase.FAILED, "ProviderFailed", False)),
+        ("Never", statuses("Pending", container("a", waiting={"reason": "ErrImagePull"})), (Phase.WAITING, "", False)),
+        (
+            "Never",
+            statuses("Pending", container("job", waiting={"reason": "ImagePullBackOff"})),
+            (Phase.WAITING, "ErrImagePull", False),
+        ),
+    ],
+)
+def test_the_container_with_the_workers_arguments_decides(policy, status, expected):
+    state = pod_state(view(status, restartPolicy=policy))
+    assert (state.phase, state.reason, state.restarts) == expected
+
+
+@pytest.mark.parametrize(("policy", "message"), [("File", " (no such file)"), ("FallbackToLogsOnError", "")])
+def test_failed_init_container_is_named_without_its_log(policy, message):
+    init = container("fetch", terminated={"exitCode": 3, "reason": "Error", "message": "no such file"})
+    spec = [{"name": "fetch", "terminationMessagePolicy": policy}]
+    state = pod_state(view({"phase": "Failed", "initContainerStatuses": [init]}, initContainers=spec))
+    assert (state.reason, state.detail) == ("Error", f"container 'fetch' ended with Error, exit code 3{message}")
+
+
+@pytest.mark.parametrize(
+    ("status", "spec", "reason"),
+    [
+        ({}, {"schedulerName": "nobody"}, WaitReason.NO_SCHEDULER),
+        ({"conditions": [{"type": "PodScheduled", "reason": "SchedulingGated"}]}, {}, WaitReason.GATED),
+        ({"conditions": [{"type": "PodScheduled", "reason": "Unschedulable"}]}, {}, WaitReason.UNSCHEDULABLE),
+        (kubelet.first_status("init-fails", "running", "init"), {"nodeName": "n"}, WaitReason.INIT_CONTAINER),
+        (kubelet.first_status("success", "waiting"), {"nodeName": "n"}, WaitReason.STARTING),
+    ],
+)
+def test_every_pending_pod_has_a_reason(status, spec, reason):
+    assert pod_state(view(status, **spec)).wait.reason is reason
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"args": ARGS}, ID),
+        ({"command": ["sh", "-c", f"{' '.join(ARGS[:-1])} {json.dumps(WORKLOAD)}"]}, ID),
+        ({"args": ["true"]}, ""),
+    ],
+)
+def test_task_instance_id_is_read_from_the_arguments(fields, expected):
+    assert view({}, containers=[{"name": "proxy"}, {"name": "job", **fields}]).workload_id == expected

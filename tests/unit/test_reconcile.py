@@ -1,0 +1,223 @@
+"""A table of facts, and the action that follows from each. It is now 100, and things last changed at 99."""
+
+import dataclasses
+import math
+
+import pytest
+from msgspec.structs import replace
+
+from airflow_fastpod.lifecycle.actions import (
+    ActOnPod,
+    AuditWait,
+    CancelCreate,
+    Close,
+    Release,
+    Replace,
+    Request,
+    WaitUntil,
+)
+from airflow_fastpod.lifecycle.reconcile import reconcile
+from airflow_fastpod.lifecycle.records import AuditHistory, Intent, Launch, PodRecord, Task
+from airflow_fastpod.protocol import PodAction, PodRef
+from airflow_fastpod.waits import WaitReason
+from tests.support.launches import (
+    EPOCH,
+    NAME,
+    PENDING,
+    POLICY,
+    QUOTA,
+    RUNNING,
+    SIDECARS_LEFT,
+    SUCCEEDED,
+    create,
+    failed,
+    instance,
+    listed,
+    stuck,
+)
+
+NOW, WAIT = 100, WaitUntil(math.inf)
+REF, OTHER = PodRef("ns", "ours", "1"), PodRef("ns", "other", "2")
+TASK_FIELDS = {field.name for field in dataclasses.fields(Task)}
+QUEUED, STARTED = instance("queued"), instance("running", hostname="ours")
+REQUEUED_AND_STARTED = instance("running", queued_at=EPOCH.replace(year=2000))
+READ, CREATE, LIST = Request.READ_TASK_INSTANCE, Request.CREATE_POD, Request.LIST_PODS
+DONE, FAILURE = Release("success"), Release("failed", "why")
+
+
+def pod(state, changed_at=99, owner="7", **facts):
+    return PodRecord(REF, owner, state, changed_at, has_run=state.has_run, **facts)
+
+
+def launch(task_instance, pod=None, **facts):
+    task_facts = {
+        "workload": "workload",
+        "queued_at": EPOCH,
+        **{name: facts.pop(name) for name in TASK_FIELDS & {*facts}},
+    }
+    facts = {"begins_at": 90, "read_at": NOW, **facts}
+    return Launch("l", Task("key", "id", NAME, **task_facts), task_instance=task_instance, pod=pod, **facts)
+
+
+def act(action, check_owner=False):
+    return ActOnPod(PodAction[action], check_owner)
+
+
+class Says:
+    """Equals an action of this type, with this state, whose cause holds these words."""
+
+    def __init__(self, kind, words, **fields):
+        self.kind, self.words, self.fields = kind, words, fields
+
+    def matches(self, action):
+        same_fields = all(getattr(action, name, None) == value for name, value in self.fields.items())
+        return isinstance(action, self.kind) and self.words in action.cause and same_fields
+
+
+def fails(words, **fields):
+    return Says(Release, words, state="failed", **fields)
+
+
+CASES = {
+    # Before there is a pod
+    "a new launch reads its task instance": (launch(None, read_at=-math.inf), READ),
+    "a relaunch waits for its back-off": (launch(None, read_at=-math.inf, begins_at=103), WaitUntil(103)),
+    "a queued task gets a pod": (launch(QUEUED), CREATE),
+    "a create is sent once": (launch(QUEUED, create=create("l")), WAIT),
+    "a cleared task gets none": (launch(None), Release()),
+    "nor does another scheduler's": (launch(instance("queued", job=8)), Release()),
+    "nor one that has started": (launch(STARTED, create=create("l")), CancelCreate()),
+    "nor one whose token is nearly dead": (launch(QUEUED, token_deadline=99), CancelCreate(token_expired=True)),
+    "which then waits for Airflow": (launch(QUEUED, token_deadline=99, cancelled=True), WAIT),
+    "a refusal fails the task": (launch(QUEUED, refusal="no", refused_at=99), fails("no")),
+    # Waiting
+    "a hold is looked up in the audit log": (
+        launch(QUEUED, create=create("l"), wait=QUOTA, wait_is_lasting=True),
+        Request.READ_AUDIT_LOG,
+    ),
+    "and written there": (
+        launch(QUEUED, create=create("l"), wait=QUOTA, wait_is_lasting=True, history=AuditHistory()),
+        AuditWait(QUOTA),
+    ),
+    "but only once": (
+        launch(QUEUED, create=create("l"), wait=QUOTA, history=AuditHistory(0, WaitReason.QUOTA)),
+        WAIT,
+    ),
+    "an ordinary wait is told after 30 s": (launch(QUEUED, pod(PENDING), wait=PENDING.wait), WaitUntil(120)),
+    "an early queued timeout is left to Airflow": (
+        launch(QUEUED, pod(PENDING), queued_deadline=99, history=AuditHistory(1)),
+        WAIT,
+    ),
+    "the last one is forestalled": (
+        launch(QUEUED, create=create("l"), wait=QUOTA, queued_deadline=99, history=AuditHistory(2)),
+        fails("exceeded quota", delete_pod=True),
+    ),
+    "but not on an old reading": (launch(QUEUED, pod(RUNNING), queued_deadline=99, read_at=98), READ),
+    "a failing pull gets its grace": (launch(QUEUED, pod(stuck("ErrImagePull"))), WaitUntil(189)),
+    "and is then replaced": (launch(QUEUED, pod(stuck("ErrImagePull"), 5)), Says(Replace, "cannot", delete_pod=True)),
+    "unless the task has started": (launch(STARTED, pod(stuck("ErrImagePull"), 5)), WAIT),
+    "a bad image name gets none": (launch(QUEUED, pod(stuck("InvalidImageName")), relaunches=1), fails("Invalid")),
+    # The pod has ended
+    "an end needs a later reading": (launch(STARTED, pod(SUCCEEDED), read_at=98), READ),
+    "success repeats the task instance": (launch(instance("success"), pod(SUCCEEDED)), DONE),
+    "even after an OOM kill": (launch(instance("success"), pod(failed("OOMKilled"))), DONE),
+    "exit code 0 with a running task waits a moment": (launch(STARTED, pod(SUCCEEDED)), WaitUntil(102)),
+    "and then fails it": (launch(STARTED, pod(SUCCEEDED, 90)), fails("still running")),
+    "but not a deferred task that is back": (launch(REQUEUED_AND_STARTED, pod(SUCCEEDED, 90)), Release()),
+    "a failure has its cause": (launch(STARTED, pod(failed("OOMKilled"))), fails("OOMKilled")),
+    "which is kept when a retry has replaced the try": (
+        launch(None, pod(failed("OOMKilled"))),
+        Says(Release, "OOMKilled", state=None),
+    ),
+    "a pod that its node turned away is replaced": (launch(QUEUED, pod(failed("OutOfcpu"))), Says(Replace, "OutOfcpu")),
+    "within the limit": (launch(QUEUED, pod(failed("OutOfcpu")), relaunches=1), fails("OutOfcpu")),
+    "which a drain does not count against": (
+        launch(QUEUED, pod(failed("EvictionByEvictionAPI", disrupted=True)), relaunches=5),
+        Says(Replace, "Eviction"),
+    ),
+    "a crash is not replaced": (launch(QUEUED, pod(failed("Error"))), fails("Error")),
+    "a pod stuck Terminating is waited for": (
+        launch(STARTED, pod(replace(RUNNING, deletion_grace=30), deleting_since=99)),
+        WaitUntil(189),
+    ),
+    "a task started elsewhere is searched for": (launch(instance("running"), pod(failed("Error"))), LIST),
+    "and followed there": (
+        launch(instance("running"), pod(failed("Error")), listed_pods=[listed(OTHER, RUNNING)]),
+        Says(Replace, "Error", pod=listed(OTHER, RUNNING)),
+    ),
+    "as it is if that pod started it while ours still waits": (
+        launch(instance("running", hostname="task-old"), PodRecord(PodRef("ns", "task-new", "3"), "7", PENDING, 99)),
+        LIST,
+    ),
+    "a list that does not come holds no failure up": (
+        launch(instance("running"), pod(failed("Error"), 5)),
+        fails("Error"),
+    ),
+    "a callback's pod that vanished unseen may have run": (
+        launch(QUEUED, pod(PENDING, gone=True, deleting_since=99), is_callback=True),
+        fails("deleted"),
+    ),
+    "a callback goes by its exit code": (launch(QUEUED, pod(SUCCEEDED), is_callback=True), DONE),
+    "and never runs twice": (
+        launch(QUEUED, pod(failed("Evicted", has_run=True, disrupted=True)), is_callback=True),
+        fails("Evicted"),
+    ),
+    # Adoption
+    "an adopted task looks for its pod": (launch(STARTED, workload=None), LIST),
+    "and prefers a live one": (
+        launch(STARTED, workload=None, listed_pods=[listed(REF, SUCCEEDED, created=9), listed(OTHER, RUNNING)]),
+        Replace(None, listed(OTHER, RUNNING)),
+    ),
+    "which is relabelled": (launch(STARTED, pod(RUNNING, owner="6", adopted_from="6")), act("ADOPT", True)),
+    "its outcome does not wait for that": (
+        launch(STARTED, pod(failed("Error"), owner="6", adopted_from="6")),
+        fails("Error"),
+    ),
+    "one that has not started is queued again": (
+        launch(QUEUED, pod(failed("OutOfcpu")), workload=None),
+        Says(Release, "OutOfcpu", requeue=True),
+    ),
+    "a pod that another scheduler has taken frees its slot": (launch(STARTED, pod(RUNNING, owner="8")), Release()),
+    # Clean-up
+    "a withdrawn create is cancelled": (launch(QUEUED, create=create("l"), intent=Intent.WITHDRAW), CancelCreate()),
+    "and its answer awaited": (launch(QUEUED, create=create("l"), intent=Intent.WITHDRAW, cancelled=True), WAIT),
+    "a finished pod is deleted": (launch(instance("success"), pod(SUCCEEDED), outcome=DONE), act("DELETE")),
+    "and forgotten": (launch(instance("success"), pod(SUCCEEDED, done=(PodAction.DELETE,)), outcome=DONE), Close()),
+    "a failed one is kept": (launch(STARTED, pod(failed("Error")), outcome=FAILURE), act("MARK_DONE")),
+    "out of its successor's way": (
+        launch(QUEUED, pod(failed("OutOfcpu")), outcome=Replace("why")),
+        act("MARK_DONE_AND_REPLACED"),
+    ),
+    "sidecars get their grace": (launch(instance("success"), pod(SIDECARS_LEFT), outcome=DONE), WaitUntil(109)),
+    "a kept pod's are then stopped": (launch(STARTED, pod(SIDECARS_LEFT, 5), outcome=FAILURE), act("STOP", True)),
+    "what cannot be stopped is deleted": (
+        launch(STARTED, pod(SIDECARS_LEFT, 5, refusals={PodAction.STOP: 1}), outcome=FAILURE),
+        act("DELETE", True),
+    ),
+    "a refused delete backs off": (
+        launch(None, pod(SUCCEEDED, refusals={PodAction.DELETE: 3}, refused_at=99), outcome=DONE),
+        WaitUntil(103),
+    ),
+    "and is given up on": (launch(None, pod(SUCCEEDED, refusals={PodAction.DELETE: 30}), outcome=DONE), Close()),
+    "a revoked pod goes if it has not started": (
+        launch(QUEUED, pod(PENDING), intent=Intent.REVOKE),
+        act("DELETE_UNSTARTED", True),
+    ),
+    "or if it has not started its task": (launch(QUEUED, pod(RUNNING), intent=Intent.REVOKE), act("DELETE", True)),
+    "but not if it may run the try anew": (launch(REQUEUED_AND_STARTED, pod(RUNNING), intent=Intent.REVOKE), WAIT),
+    "a finished task's pod that comes back goes": (launch(None, pod(RUNNING), intent=Intent.NONE), act("DELETE", True)),
+    "a callback's pod stays until its result is saved": (
+        launch(QUEUED, pod(SUCCEEDED), is_callback=True, outcome=DONE),
+        WaitUntil(101),
+    ),
+}
+
+
+@pytest.mark.parametrize(("facts", "expected"), CASES.values(), ids=CASES)
+def test_reconcile(facts, expected):
+    before = repr(facts)
+    action = reconcile(facts, POLICY, NOW)
+    assert (
+        expected.matches(action) if isinstance(expected, Says) else (type(action), action) == (type(expected), expected)
+    )
+    assert repr(facts) == before, "reconcile changes nothing"
