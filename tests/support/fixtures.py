@@ -49,9 +49,9 @@ def database(request, workspace):
     from airflow.utils.db import initdb
 
     if on_mysql := request.config.getoption("mysql"):
-        from tests.support import mysql, rig
+        from tests.support import mysql, rig  # noqa: F401  (loaded now, so that its `query` is replaced)
 
-        url, rig.query = mysql.start(workspace), mysql.query
+        url = mysql.start(workspace)
     else:
         url = new_database(request.getfixturevalue("postgres"))
     os.environ["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] = url.replace("postgresql:", "postgresql+psycopg2:")

@@ -2,11 +2,13 @@
 
 import re
 import secrets
+import sys
 from contextlib import closing
 
 import pymysql
 from sqlalchemy.engine import make_url
 
+from airflow_fastpod.sandbox import postgres
 from airflow_fastpod.sandbox.binaries import conda_prefix
 from airflow_fastpod.sandbox.processes import clean_environment, free_port
 
@@ -14,7 +16,7 @@ _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 def start(workspace):
-    """Start a server with an empty database, and return the database's URL."""
+    """Start a server with an empty database, point the tests' `query` at it, and return the database's URL."""
     mysqld = conda_prefix(("mysql-server==8.4.2",)) / "bin" / "mysqld"
     folder, port, password = workspace.new_folder(), free_port(), secrets.token_hex(16)
     (folder / "init.sql").write_text(
@@ -32,6 +34,9 @@ def start(workspace):
     # Airflow insists on mysqlclient, which has no wheels for Linux, and registers a converter with it.
     pymysql.install_as_MySQLdb()
     pymysql.converters.DateTime2literal = pymysql.converters.escape_datetime
+    for name, module in list(sys.modules.items()):
+        if name.startswith("tests.") and getattr(module, "query", None) is postgres.query:
+            module.query = query
     return f"mysql+pymysql://root:{password}@127.0.0.1:{port}/airflow"
 
 
@@ -40,8 +45,8 @@ def query(url, statement, *parameters):
     login = make_url(url).translate_connect_args(username="user")
     with closing(pymysql.connect(**login, autocommit=True, init_command="SET time_zone = '+00:00'")) as connection:
         cursor = connection.cursor()
-        cursor.execute(statement, _as_stored(parameters) or None)
-        return list(cursor.fetchall())
+        cursor.execute(statement.removesuffix(" RETURNING id"), _as_stored(parameters) or None)
+        return [(cursor.lastrowid,)] if statement.endswith(" RETURNING id") else list(cursor.fetchall())
 
 
 def _as_stored(value):
