@@ -119,7 +119,19 @@ COMMANDS = (
             "--show": _value("FILE", "print and chart saved results instead of measuring"),
         },
     ),
-    Command("doctor", "Check this installation, and say how to mend each fault", {**_TEMPLATE, **_JSON}),
+    Command("status", "Show how many tasks wait, start and run, and why they wait", _JSON),
+    Command(
+        "why",
+        "Show why one task is not running, and its timeline",
+        {
+            "dag_id": _value("DAG", "the DAG's id"),
+            "task_id": _value("TASK", "the task's id"),
+            "--run": _value("RUN_ID", "this DAG run, instead of the newest in which the task waits", dest="run_id"),
+            "--map-index": _value("N", "this instance of a mapped task", type=int),
+            **_JSON,
+        },
+    ),
+    Command("doctor", "Check this installation, and say how to fix each fault", {**_TEMPLATE, **_JSON}),
     Command(
         "diff",
         "Build every task's pod both ways, and show any difference from stock",

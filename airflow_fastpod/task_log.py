@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.config_templates import airflow_local_settings
 from airflow.configuration import conf
 
+from airflow_fastpod.errors import ConfigError
 from airflow_fastpod.redaction import explain
 
 if TYPE_CHECKING:
@@ -50,7 +51,9 @@ class PodEventsMixin:
 def with_pod_events(config: dict[str, Any]) -> dict[str, Any]:
     """Return a copy of a logging configuration whose task-log reader also shows the pod's events."""
     name = conf.get("logging", "task_log_reader")
-    handler = {**config["handlers"][name], "()": _make_handler}
+    handler = {**config.get("handlers", {}).get(name, {}), "()": _make_handler}
+    if "class" not in handler:
+        raise ConfigError(f"The logging configuration needs a handler {name!r} with a class, for task_log_reader.")
     handler["handler_class"] = handler.pop("class")
     return {**config, "handlers": {**config["handlers"], name: handler}}
 

@@ -13,7 +13,8 @@ from airflow.providers.cncf.kubernetes.pod_generator import PodGenerator
 from airflow_fastpod import compat
 from airflow_fastpod.cli.findings import Finding
 from airflow_fastpod.cli.kube import Kube
-from airflow_fastpod.cli.site import DagTask, Site
+from airflow_fastpod.cli.local_airflow import DagTask, LocalAirflow
+from airflow_fastpod.cli.warm_pods import describe_start
 from airflow_fastpod.errors import PodBuildError
 from airflow_fastpod.pods import stock
 from airflow_fastpod.pods.body import BuiltPod
@@ -22,34 +23,36 @@ from airflow_fastpod.pods.identity import Identity
 from airflow_fastpod.pods.models import Wire, to_wire
 from airflow_fastpod.pods.self_check import differences
 from airflow_fastpod.pods.surprises import override_surprises
-from airflow_fastpod.pods.validation import executor_config_warnings, invalid_names, invalid_quantities
+from airflow_fastpod.pods.validation import executor_config_warnings, invalid_names
 from airflow_fastpod.redaction import HIDDEN, explain, redact
+from airflow_fastpod.warm.pods import WarmPodConfig
 
 # Passwords are passed in all of these. Lists and mappings are hidden too, since they may hold any of them.
 _SECRET_PATH = re.compile(r"\.(env|args|command|annotations|httpHeaders|options|volumeAttributes)\b")
 
 
 class Comparison:
-    def __init__(self, site: Site, kube: Kube | None) -> None:
+    def __init__(self, local: LocalAirflow, kube: Kube | None) -> None:
         self.same = 0
-        self._site = site
+        self.warm = 0
+        self._local = local
         self._kube = kube
         self._dry_run_results: dict[str, tuple[bool, str] | None] = {}
-        self._builder = builder = site.workloads.builder
+        self._builder = builder = local.workloads.builder
         # The NUMA profile differs from stock on purpose, so pods are compared without it.
         plain = replace(builder.options, numa_profile="none")
-        self._plain_builder = PodBuilder(builder.defaults, plain, builder.templates, site.settings.mutation_hook)
+        self._plain_builder = PodBuilder(builder.defaults, plain, builder.templates, local.settings.mutation_hook)
 
     @property
     def dry_runs(self) -> int:
         return len(self._dry_run_results)
 
     def check(self, task: DagTask) -> Iterator[Finding]:
-        """Yield the findings about one task, and count it in `same` if its pod equals stock's."""
+        """Yield the findings about one task, and count it in `same` and `warm` if it belongs there."""
         yield from (Finding("warning", str(task), text) for text in executor_config_warnings(task.executor_config))
-        identity = self._site.identity(task)
+        identity = self._local.identity(task)
         try:
-            config = self._site.pod_config(task)
+            config = self._local.pod_config(task)
             final = self._builder.build(config, identity, "check")
             plain = json.loads(self._plain_builder.build(config, identity, "check").body)
         except (PodBuildError, ValueError, TypeError) as error:
@@ -66,7 +69,11 @@ class Comparison:
             template = to_wire(self._builder.templates.get(path).pod)
             for message, fix in override_surprises(template, to_wire(config.override), plain):
                 yield Finding("warning", str(task), message, fix)
-        mistakes = invalid_names(plain) + invalid_quantities(plain)
+        warm_config = self._local.warm_config(task)
+        self.warm += isinstance(warm_config, WarmPodConfig)
+        if self._builder.options.warm_pods:
+            yield describe_start(str(task), warm_config)
+        mistakes = invalid_names(plain)
         yield from (Finding("fault", str(task), f"the API server would refuse the pod. {text}") for text in mistakes)
         if self._kube and not mistakes:
             yield from self._dry_run(self._kube, str(task), final, identity)
@@ -104,8 +111,8 @@ class Comparison:
         if key not in self._dry_run_results:
             self._dry_run_results[key] = kube.dry_run(pod.namespace, pod.body)
         if refusal := self._dry_run_results[key]:
-            level: Any = "warning" if refusal[0] else "fault"
-            yield Finding(level, subject, f"the dry run failed. {refusal[1]}")
+            would_wait, message = refusal
+            yield Finding("warning" if would_wait else "fault", subject, f"the dry run failed. {message}")
 
 
 def _describe_value(path: str, value: Any, pods: list[Wire]) -> str:

@@ -12,7 +12,7 @@ from airflow_fastpod.kube.client import ApiClient, pods_path
 from airflow_fastpod.kube.errors import ApiError, QuotaError
 from airflow_fastpod.protocol import Connect
 
-_DEADLINE_SECONDS = 35
+CALL_SECONDS = 35  # the server gives up on a create after 34
 T = TypeVar("T")
 
 
@@ -23,14 +23,15 @@ class KubeError(FastPodError):
 
 
 class Kube:
-    def __init__(self, connection: Connect) -> None:
+    def __init__(self, connection: Connect, call_seconds: float = CALL_SECONDS) -> None:
         self._connection = connection
+        self._call_seconds = call_seconds
 
     def run(self, what: str, work: Callable[[ApiClient], Awaitable[T]]) -> T:
         """Return the result of `work`. Raises KubeError, whose message says "Cannot", and then `what`."""
 
         async def with_client() -> T:
-            client = ApiClient(self._connection, deadline=_DEADLINE_SECONDS)
+            client = ApiClient(self._connection, deadline=self._call_seconds)
             try:
                 return await work(client)
             finally:

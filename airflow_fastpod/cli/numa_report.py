@@ -10,7 +10,7 @@ from typing import Any
 from kubernetes import client, config
 
 from airflow_fastpod.cli.kube import Kube, KubeError
-from airflow_fastpod.cli.site import PLAIN_TASK, DagTask, Site
+from airflow_fastpod.cli.local_airflow import PLAIN_TASK, DagTask, LocalAirflow
 from airflow_fastpod.errors import FastPodError, PodBuildError
 from airflow_fastpod.numa import profiles
 from airflow_fastpod.numa.node_pods import NodePod
@@ -25,12 +25,12 @@ _TOPOLOGIES = "/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies"
 
 
 def build_report(arguments: argparse.Namespace) -> Wire:
-    site = Site(arguments.template)
+    local = LocalAirflow(arguments.template)
     tasks = {"worker template": PLAIN_TASK}
     if arguments.dag or arguments.dags:
-        tasks = {str(task): task for task in site.read_dags(arguments.dags, arguments.dag)[0]}
-    described = {subject: _describe(site, subject, task) for subject, task in tasks.items()}
-    scheduler = profiles.scheduler_name(site.settings.options)
+        tasks = {str(task): task for task in local.read_dags(arguments.dags, arguments.dag)[0]}
+    described = {subject: _describe(local, subject, task) for subject, task in tasks.items()}
+    scheduler = profiles.scheduler_name(local.settings.options)
     pods = {subject: resources for subject, (resources, _) in described.items()}
     nodes = _report_nodes(
         _connect(arguments), ReportInput(pods, scheduler, arguments.foreign_pods, arguments.fingerprint)
@@ -47,17 +47,17 @@ def build_report(arguments: argparse.Namespace) -> Wire:
     }
 
 
-def _describe(site: Site, subject: str, task: DagTask) -> tuple[PodResources, Wire]:
+def _describe(local: LocalAirflow, subject: str, task: DagTask) -> tuple[PodResources, Wire]:
     try:
-        config, remarks = site.pod_config(task), []
+        config, remarks = local.pod_config(task), []
         try:
-            spec = site.build(task)[1]["spec"]
+            spec = local.build(task)[1]["spec"]
         except PodBuildError as error:
             if not config.numa:
                 raise
             remarks.append(f"The task would fail. {error}")
             opted_out = task._replace(executor_config={**task.executor_config, "fastpod": {"numa": False}})
-            spec = site.build(opted_out)[1]["spec"]
+            spec = local.build(opted_out)[1]["spec"]
         resources = PodResources(spec)
     except (PodBuildError, ValueError) as error:
         raise FastPodError(f"{subject}: {error}") from None

@@ -104,7 +104,7 @@ def find_task(connection: Any, dag_id: str, task_id: str, run_id: str | None, ma
     Of several, it prefers one that is queued, then one that is scheduled, then the newest run, and in that run a
     failed or unfinished one.
     """
-    given = [("DAG", _tasks.c.dag_id, dag_id), ("task", _tasks.c.task_id, task_id)]
+    given: list[tuple[str, Any, object]] = [("DAG", _tasks.c.dag_id, dag_id), ("task", _tasks.c.task_id, task_id)]
     given += [("run", _tasks.c.run_id, run_id), ("map index", _INDEX, map_index)]
     given = [item for item in given if item[2] is not None]
     conditions = [column == value for _, column, value in given]

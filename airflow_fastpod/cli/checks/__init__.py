@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from airflow_fastpod.cli.checks import cluster, configuration, workload
 from airflow_fastpod.cli.findings import Finding
-from airflow_fastpod.cli.site import PLAIN_TASK, Site
+from airflow_fastpod.cli.local_airflow import PLAIN_TASK, LocalAirflow
 from airflow_fastpod.errors import ConfigError, PodBuildError
 
 
@@ -16,19 +16,20 @@ def run_checks(template: str | None) -> Iterator[Finding]:
     yield configuration.check_executor()
     yield configuration.check_task_log()
     try:
-        site = Site(template)
+        local = LocalAirflow(template)
     except ConfigError as error:
         yield Finding("fault", "options", str(error), "correct the value; the scheduler would not start with it")
         return
     pod = None
     try:
-        _, pod = site.build(PLAIN_TASK)
+        _, pod = local.build(PLAIN_TASK)
     except PodBuildError as error:
         yield Finding("fault", "template", str(error), "correct it; every task that uses it would fail")
-    yield from (Finding("warning", "settings", warning) for warning in site.warnings)
+    yield from (Finding("warning", "settings", warning) for warning in local.warnings)
     if pod:
-        if not site.warnings:
+        if not local.warnings:
             yield Finding("ok", "settings", "every option and template field is known, and the merge equals stock's")
         yield from configuration.check_restart_policy(pod)
-    yield from cluster.check_cluster(site, has_template=pod is not None)
+    yield from cluster.check_cluster(local, has_template=pod is not None)
     yield from workload.check_throughput()
+    yield from workload.check_waiting_tasks(local)

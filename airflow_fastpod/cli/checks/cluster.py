@@ -8,11 +8,11 @@ from kubernetes.client import V1ObjectMeta, V1Pod
 
 from airflow_fastpod.cli.findings import Finding
 from airflow_fastpod.cli.kube import Kube, KubeError
-from airflow_fastpod.cli.site import PLAIN_TASK, Site
+from airflow_fastpod.cli.local_airflow import PLAIN_TASK, LocalAirflow
+from airflow_fastpod.cli.warm_pods import check_warm_pods
 from airflow_fastpod.errors import FastPodError, PodBuildError
 from airflow_fastpod.numa.resources import Amounts, PodResources, amounts
 from airflow_fastpod.pods.models import Wire
-from airflow_fastpod.pods.validation import invalid_quantities
 
 _POD_VERBS = ("create", "list", "get", "patch", "watch", "delete")
 _CREDENTIAL_OPTIONS = "check [kubernetes_executor] in_cluster, config_file, cluster_context and ssl_ca_cert"
@@ -23,22 +23,28 @@ _OPTIONAL_RIGHTS = (
 )
 
 
-def check_cluster(site: Site, *, has_template: bool) -> Iterator[Finding]:
-    watched = site.settings.launcher.namespaces
+def check_cluster(local: LocalAirflow, *, has_template: bool) -> Iterator[Finding]:
+    watched = local.settings.launcher.namespaces
     try:
-        kube = site.connect()
+        kube = local.connect()
         yield Finding("ok", "credentials", f"connected to Kubernetes {kube.version()}")
         for namespace in watched:
             yield from _check_rights(kube, namespace)
     except FastPodError as error:
         yield Finding("fault", "credentials", str(error), _CREDENTIAL_OPTIONS)
-        yield Finding("skipped", "cluster", "rights, the dry run and quotas need a connection")
+        yield Finding("skipped", "cluster", "rights, dry runs and quotas need a connection")
         return
     if not has_template:
         yield Finding("skipped", "cluster", "the dry run and quotas need a usable template")
         return
     for namespace in watched:
-        yield from _check_worker(kube, site, namespace)
+        yield from _check_worker(kube, local, namespace)
+
+    def lasting_refusal(namespace: str, body: bytes) -> str | None:
+        would_wait, message = kube.dry_run(namespace, body) or (True, "")
+        return None if would_wait else message
+
+    yield from check_warm_pods(local.settings.options, local.warm_config(PLAIN_TASK), lasting_refusal)
 
 
 def _place(namespace: str) -> str:
@@ -58,7 +64,7 @@ def _check_rights(kube: Kube, namespace: str) -> Iterator[Finding]:
             yield Finding("warning", "permissions", message, f"{grant} {verb} on {resource}")
 
 
-def _check_worker(kube: Kube, site: Site, namespace: str) -> Iterator[Finding]:
+def _check_worker(kube: Kube, local: LocalAirflow, namespace: str) -> Iterator[Finding]:
     """Check that a plain worker is accepted in a watched namespace, and that its quotas leave room."""
     task = PLAIN_TASK
     if namespace:
@@ -67,13 +73,12 @@ def _check_worker(kube: Kube, site: Site, namespace: str) -> Iterator[Finding]:
         message = "every namespace is watched, and only the default one gets a dry run here"
         yield Finding("skipped", "template", message, "`fastpod diff --dry-run` tries each task's own namespace")
     try:
-        pod, wire = site.build(task)
+        pod, wire = local.build(task)
     except PodBuildError as error:  # a mutation hook may treat namespaces differently
         yield Finding("fault", "template", f"{_place(namespace)}, no worker can be built. {error}")
         return
     yield _dry_run(kube, pod.namespace, pod.body)
-    if not invalid_quantities(wire):
-        yield from _check_quotas(kube, site, namespace, wire)
+    yield from _check_quotas(kube, local, namespace, wire)
 
 
 def _dry_run(kube: Kube, namespace: str, body: bytes) -> Finding:
@@ -88,7 +93,7 @@ def _dry_run(kube: Kube, namespace: str, body: bytes) -> Finding:
     return Finding("fault", "template", f"{place}, the API server refuses a worker pod: {message}", fix)
 
 
-def _check_quotas(kube: Kube, site: Site, namespace: str, pod: Wire) -> Iterator[Finding]:
+def _check_quotas(kube: Kube, local: LocalAirflow, namespace: str, pod: Wire) -> Iterator[Finding]:
     try:
         quotas = list(kube.items(f"/api/v1{'/namespaces/' + namespace if namespace else ''}/resourcequotas"))
     except KubeError as error:
@@ -97,7 +102,7 @@ def _check_quotas(kube: Kube, site: Site, namespace: str, pod: Wire) -> Iterator
         return
     if not quotas:
         yield Finding("ok", "quotas", f"{_place(namespace)}, there are none")
-    usage, parallelism = _quota_usage(PodResources(pod["spec"])), site.executor.parallelism
+    usage, parallelism = _quota_usage(PodResources(pod["spec"])), local.executor.parallelism
     for quota in quotas:
         hard = amounts(quota["spec"].get("hard"))
         room = min((limit // usage[name] for name, limit in hard.items() if usage.get(name)), default=None)
@@ -107,7 +112,7 @@ def _check_quotas(kube: Kube, site: Site, namespace: str, pod: Wire) -> Iterator
         elif room is None or room >= parallelism:
             yield Finding("ok", "quotas", f"{subject} has room for as many workers as parallelism allows")
         else:
-            fate = "wait" if site.settings.options.wait_for_quota else "fail, since wait_for_quota is off"
+            fate = "wait" if local.settings.options.wait_for_quota else "fail, since wait_for_quota is off"
             message = f"{subject} has room for {room} workers, parallelism is {parallelism}, and the rest {fate}"
             yield Finding("warning", "quotas", message, "raise the quota, or put these tasks in a pool of that size")
 

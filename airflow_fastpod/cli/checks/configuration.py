@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from airflow_fastpod import compat
 from airflow_fastpod.cli.findings import Finding
-from airflow_fastpod.cli.site import configured_executors
+from airflow_fastpod.cli.local_airflow import configured_executors
 from airflow_fastpod.pods.models import Wire
 from airflow_fastpod.provider_info import EXECUTOR_PATH
 from airflow_fastpod.task_log import PodEventsMixin
@@ -24,7 +24,7 @@ def check_versions() -> Iterator[Finding]:
         found = f"{package} {installed}"
         if Version(installed.base_version) < Version(oldest):
             yield Finding("fault", "versions", f"{found} is too old", f"install {oldest} or later")
-        elif Version(installed.public) > Version(newest):
+        elif installed.release > Version(newest).release:
             fix = "run `fastpod diff`, and try the executor on a test installation first"
             yield Finding("warning", "versions", f"{found} is newer than the newest tested, {newest}", fix)
         else:

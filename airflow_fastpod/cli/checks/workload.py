@@ -8,8 +8,12 @@ from airflow.configuration import conf
 from airflow.models.pool import Pool
 
 from airflow_fastpod.cli.findings import Finding
+from airflow_fastpod.cli.live import read_summary
+from airflow_fastpod.cli.local_airflow import LocalAirflow
 from airflow_fastpod.diagnosis import database
+from airflow_fastpod.waits import WaitReason
 
+_LONG_WAIT_SECONDS = 30
 # Each setting, the least value that leaves the executor room, and what a lower one does. See docs/tuning.md.
 _THROUGHPUT_SETTINGS = (
     ("core", "parallelism", 256, "no more tasks than this start or run at once"),
@@ -34,3 +38,26 @@ def check_throughput() -> Iterator[Finding]:
     if pool and 0 <= pool.slots < (parallelism := conf.getint("core", "parallelism")):
         fix = f"airflow pools set default_pool {parallelism} 'Default pool'"
         yield Finding("warning", "throughput", f"default_pool has {pool.slots} slots, fewer than parallelism", fix)
+
+
+def check_waiting_tasks(local: LocalAirflow) -> Iterator[Finding]:
+    """Warn of each group of tasks that has waited long for its pods. Airflow's own limits are no fault."""
+    try:
+        summary = read_summary(local)
+    except database.DatabaseError as error:
+        yield Finding("skipped", "tasks", f"it is unknown whether any wait. {error}")
+        return
+    stuck = [
+        group
+        for group in summary.groups
+        if group.reason in set(WaitReason) and (group.oldest_wait_seconds or 0) >= _LONG_WAIT_SECONDS
+    ]
+    for group in stuck:
+        place = f"in namespace {group.namespace}, " if group.namespace else ""
+        count = "1 task waits" if group.tasks == 1 else f"{group.tasks} tasks wait"
+        message = f"{place}{count} ({group.reason}), for up to {group.oldest_wait_seconds} s: {group.detail}"
+        yield Finding("warning", "tasks", message, group.fix or "see `fastpod status`")
+    if summary.warnings:
+        yield Finding("skipped", "tasks", " ".join(summary.warnings))
+    elif not stuck:
+        yield Finding("ok", "tasks", f"none has waited {_LONG_WAIT_SECONDS} s for its pod")

@@ -1,4 +1,4 @@
-"""The user's own Airflow, as the executor would see it, without starting anything. Imports Airflow."""
+"""Loads the settings, DAGs and credentials of the Airflow in which a command runs. It starts no executor."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from airflow.exceptions import AirflowConfigException
 from kubernetes.client import V1Pod
 
 from airflow_fastpod import compat
-from airflow_fastpod.cli.kube import Kube
+from airflow_fastpod.cli.kube import CALL_SECONDS, Kube
 from airflow_fastpod.errors import ConfigError, FastPodError, suggest
 from airflow_fastpod.executor import FastPodKubernetesExecutor
 from airflow_fastpod.pods.body import BuiltPod
@@ -25,6 +25,8 @@ from airflow_fastpod.scheduler.credentials import describe_connection
 from airflow_fastpod.scheduler.log import Log
 from airflow_fastpod.scheduler.settings import Settings
 from airflow_fastpod.scheduler.workloads import Workloads
+from airflow_fastpod.warm import pods as warm_pods
+from airflow_fastpod.warm.pods import StartsCold, WarmPodConfig
 
 
 class DagTask(NamedTuple):
@@ -41,7 +43,7 @@ PLAIN_TASK = DagTask("fastpod", "check")
 
 
 def configured_executors() -> list[str]:
-    """The entries of `[core] executor` that belong to no team."""
+    """Return the entries of `[core] executor` that belong to no team."""
     entries = conf.get_mandatory_value("core", "executor").split(";")[0].rpartition("=")[2]
     return [entry.strip() for entry in entries.split(",") if entry.strip()]
 
@@ -55,9 +57,11 @@ class _WarningCollector(NamedTuple):
         self.texts.append(template % arguments)
 
 
-class Site:
+class LocalAirflow:
+    """Builds pods and connects to the cluster as the executor would with this Airflow's settings."""
+
     def __init__(self, template: str | None = None) -> None:
-        """Raises ConfigError."""
+        """Read the settings, with `template` in place of the configured pod template. Raises ConfigError."""
         try:
             self.executor = FastPodKubernetesExecutor()
             self.executor.job_id = 0
@@ -70,10 +74,10 @@ class Site:
         self.warnings = list(settings.warnings)
         self.workloads = Workloads(self.executor, settings, Log(lambda: _WarningCollector(self.warnings)))
 
-    def connect(self) -> Kube:
-        """With the executor's credentials. Raises FastPodError."""
+    def connect(self, call_seconds: float = CALL_SECONDS) -> Kube:
+        """Return a client with the executor's credentials. Raises FastPodError."""
         try:
-            return Kube(describe_connection(compat.client_maker(self.executor)()))
+            return Kube(describe_connection(compat.client_maker(self.executor)()), call_seconds)
         except FastPodError:
             raise
         except Exception as error:
@@ -84,7 +88,7 @@ class Site:
         return identity_of(TaskName(task.dag_id, task.task_id, "fastpod-check", 1, -1), args, "0")
 
     def pod_config(self, task: DagTask) -> PodConfig:
-        """Raises PodBuildError."""
+        """Return the template, image and override that the task asks for. Raises PodBuildError."""
         config = self.workloads.pod_config(task.queue, task.executor_config)
         if config.override is None:
             return config
@@ -92,12 +96,18 @@ class Site:
         return config._replace(override=compat.model_from_wire(compat.sanitize(config.override), V1Pod))
 
     def build(self, task: DagTask) -> tuple[BuiltPod, Any]:
-        """The pod, and its wire form. Raises PodBuildError."""
+        """Return the task's pod, and its wire form. Raises PodBuildError."""
         pod = self.workloads.builder.build(self.pod_config(task), self.identity(task), "check")
         return pod, json.loads(pod.body)
 
+    def warm_config(self, task: DagTask) -> WarmPodConfig | StartsCold:
+        """Return the warm pod that could run the task, or why there is none. Raises PodBuildError."""
+        identity = self.identity(task)
+        pod = self.workloads.builder.build(self.pod_config(task), identity, "check")
+        return warm_pods.pod_config(json.loads(pod.body), identity.name, identity.args)
+
     def read_dags(self, folder: str | None, dag_id: str | None) -> tuple[list[DagTask], dict[str, str]]:
-        """The tasks that run on Kubernetes, and the last line of each file's import error."""
+        """Return the tasks that run on Kubernetes, and the last line of each file's import error."""
         folder = folder or conf.get_mandatory_value("core", "dags_folder")
         if not Path(folder).expanduser().exists():
             raise FastPodError(f"The DAG folder {folder} does not exist. Name one with --dags.")
