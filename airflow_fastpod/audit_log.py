@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Collection
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -38,16 +39,19 @@ def read_entries(connection: Any, ti: Any, events: Collection[str], try_number: 
     """Return a task instance's entries of these events, oldest first. Without `try_number`, those of every try."""
     # Airflow 3.4 calls the index `region_index`. It is a mapped task's index, or a looped task's pass.
     index = ti.region_index if hasattr(ti, "region_index") else ti.map_index
+    is_of_task = _log.c.map_index == index
+    if "task_instance_id" in _log.c:  # from Airflow 3.4, where only the id tells the passes of a loop apart
+        if try_number is not None:
+            is_of_task &= _log.c.task_instance_id.is_(None)
+        is_of_task |= _log.c.task_instance_id == uuid.UUID(str(ti.id))
     query = select(_log.c.id, _log.c.dttm, _log.c.try_number, _log.c.event, _log.c.extra).where(
         _log.c.dag_id == ti.dag_id,
         _log.c.task_id == ti.task_id,
         _log.c.run_id == ti.run_id,
-        _log.c.map_index == index,
+        is_of_task,
         _log.c.event.in_(events),
     )
     if try_number is not None:
         query = query.where(_log.c.try_number == try_number)
-        if "task_instance_id" in _log.c:  # from Airflow 3.4, where a mapped task in a loop repeats its indexes
-            query = query.where(_log.c.task_instance_id.is_(None) | (_log.c.task_instance_id == ti.id))
     rows = connection.execute(query.order_by(_log.c.id))
     return [AuditEntry(entry_id, time, number, event, text or "") for entry_id, time, number, event, text in rows]
