@@ -18,7 +18,7 @@ from tests.support.rig import label
 from tests.support.situations import name_of, pod_names
 from tests.support.versions import AIRFLOW, needs_airflow
 
-WORKER_LABEL = "airflow-fastpod/owner"
+OWNER_LABEL = "airflow-fastpod/owner"
 QUICK_SWEEP = {"scheduler.orphaned_tasks_check_interval": 0.5}
 
 
@@ -81,7 +81,7 @@ def test_48_callback_gets_one_pod_a_result_and_clean_up(start, proxy):
     (good, good_pod), (bad, bad_pod) = launch_callback(rig), launch_callback(rig)
     assert json.loads(good_pod["spec"]["containers"][0]["args"][-1])["type"] == "ExecuteCallback"
     assert not {"airflow-worker", "kubernetes_executor"} & set(good_pod["metadata"]["labels"])
-    assert (label(good_pod, WORKER_LABEL), rig.executor.slots_occupied) == (str(rig.job), 2)
+    assert (label(good_pod, OWNER_LABEL), rig.executor.slots_occupied) == (str(rig.job), 2)
     os.kill(rig.launcher.pid, signal.SIGKILL)
     rig.set_status(good_pod, kubelet.SUCCEEDED)
     rig.set_status(bad_pod, kubelet.failed(137, "OOMKilled"))
@@ -123,11 +123,11 @@ def test_48_callbacks_of_a_dead_scheduler_are_adopted_and_those_of_a_living_one_
     dead.set_status(early_pod, kubelet.SUCCEEDED)
     new = start(QUICK_SWEEP)
     assert result(new, ends_early)[0] == "success"
-    new.until(lambda: label(pods_of(new, ends_late)[0], WORKER_LABEL) == str(new.job))
+    new.until(lambda: label(pods_of(new, ends_late)[0], OWNER_LABEL) == str(new.job))
     new.set_status(late_pod, kubelet.failed(1))
     assert result(new, ends_late)[0] == "failed"
     new.until(lambda: not pods_of(new, ends_early))
-    owners = {name_of(pod): label(pod, WORKER_LABEL) for pod in new.pods()}
+    owners = {name_of(pod): label(pod, OWNER_LABEL) for pod in new.pods()}
     assert owners[name_of(living_pod)] == str(living.job)
     assert (new.executor.slots_occupied, len(proxy.made("POST"))) == (0, 3)
 

@@ -100,10 +100,10 @@ def test_27_worker_that_exits_0_and_leaves_its_task_queued_fails_it(start):
 
 
 def test_27_state_that_is_written_just_after_the_exit_counts(start):
-    rig = start(exit_grace=30)
+    rig = start(exit_grace=4)
     (task,) = rig.launch()
     rig.set_status(start_task(rig, task), kubelet.SUCCEEDED)
-    rig.run_for(1)
+    rig.run_for(0.5)
     rig.set_rows([task], "success")
     assert (rig.outcome(task), rig.audit) == (("success", None), [])
 

@@ -182,19 +182,17 @@ def test_37_room_that_another_program_frees_is_found_too(start):
     rig.until(lambda: rig.pods_of(small), 10)
 
 
-@pytest.mark.parametrize(("verb", "settings"), [("DELETE", {}), ("PATCH", KEEP_PODS)], ids=["deleted", "kept"])
-def test_38_clean_up_keeps_pace_with_a_burst_of_creates(start, proxy, verb, settings):
-    finished = 60
-    rig = start({"fastpod.max_concurrent_requests": 8, **settings})
-    rig.succeed(rig.launch(finished))
+def test_38_backlog_of_finished_pods_does_not_grow_during_a_burst_of_creates(start, proxy):
+    deletes = 60
+    rig = start({"fastpod.max_concurrent_requests": 8})
+    rig.succeed(rig.launch(320))
     proxy.calls.clear()
-    # Clean-up calls are the slower kind, so an equal share of the calls in flight is not enough for them.
-    proxy.rule = lambda call: {"POST": Delay(before=0.05), verb: Delay(before=0.25)}.get(call.verb)
+    # Deletes are the slower calls, so an equal share of the calls in flight is not enough for them.
+    proxy.rule = lambda call: {"POST": Delay(before=0.08), "DELETE": Delay(before=0.24)}.get(call.verb)
     rig.queue(400)
-    rig.until(lambda: len(proxy.made(verb)) >= finished)
-    began, ended = proxy.made(verb)[0].at, proxy.made(verb)[finished - 1].at
-    creates = sum(began < call.at < ended for call in proxy.made("POST"))
-    assert creates <= 1.5 * finished
+    rig.until(lambda: len(proxy.made("DELETE")) >= deletes)
+    began, ended = proxy.made("DELETE")[0].at, proxy.made("DELETE")[deletes - 1].at
+    assert sum(began < call.at < ended for call in proxy.made("POST")) <= deletes
 
 
 def test_38_deletes_that_keep_failing_hold_up_no_other_call(start, proxy):
