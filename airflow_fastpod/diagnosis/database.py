@@ -162,10 +162,11 @@ def _read_recorded_waits(connection: Any, tasks: list[Task]) -> dict[str, Record
         ),
     )
     waits: dict[str, RecordedWait] = {}
+    parse = cache(Wait.from_audit_text)  # thousands of tasks have the same text
     for time, text, task_instance_id, *key in connection.execute(query.order_by(_log.c.id)):
         task = by_id.get(str(task_instance_id)) if task_instance_id else by_key.get(tuple(key))
         # A deferred task resumes under the same try. What it waited for before it first started is over.
-        if task and not (task.started_at and time < task.started_at) and (wait := Wait.from_audit_text(text or "")):
+        if task and not (task.started_at and time < task.started_at) and (wait := parse(text or "")):
             waits[task.id] = RecordedWait(wait, waits[task.id].since if task.id in waits else time)
     return waits
 
