@@ -17,7 +17,7 @@ from airflow.utils.state import TaskInstanceState
 from airflow_fastpod import __version__, callbacks, commands, compat
 from airflow_fastpod.lifecycle.records import Intent, Task
 from airflow_fastpod.protocol import TaskName, Timeouts
-from airflow_fastpod.redaction import explain, redact
+from airflow_fastpod.redaction import explain, redact, redact_lines
 from airflow_fastpod.scheduler.log import Log
 
 if TYPE_CHECKING:
@@ -80,16 +80,30 @@ class FastPodKubernetesExecutor(KubernetesExecutor):
             with self._safe_log.catching("Queueing a workload"):
                 self._reject(workload.key, f"The executor cannot run a {type(workload).__name__}. {explain(error)}")
 
+    @property
+    def slots_occupied(self) -> int:
+        occupied: int = super().slots_occupied
+        return occupied - (self._heartbeat.uncounted_tasks if self._heartbeat else 0)
+
+    @property
+    def slots_available(self) -> int:
+        return self.parallelism - self.slots_occupied
+
     def heartbeat(self) -> None:
+        parallelism = self.parallelism
         try:
             # A deferred or rescheduled task can be back before the end of its last pod is seen. That launch must
             # give up the key first, or it would keep the task from the very slot that it holds.
             for key in [key for key in compat.queued_tasks(self) if key in self.running]:
                 self._withdraw(key, Intent.WITHDRAW)
+            # The inherited method finds its open slots from this and `running`, which includes the held tasks.
+            self.parallelism += self._started.uncounted_tasks
             super().heartbeat()
         except Exception as error:
             self._safe_log.error("Taking the queued workloads", error)
             self.sync()
+        finally:
+            self.parallelism = parallelism
 
     def _emit_metrics(self, *args: Any, **kwargs: Any) -> None:
         with self._safe_log.catching("Sending Airflow's executor metrics"):
@@ -160,7 +174,8 @@ class FastPodKubernetesExecutor(KubernetesExecutor):
         for task, event, text in entries:
             if not task.is_callback:
                 with self._safe_log.catching("Writing an audit entry"):
-                    compat.add_audit_entry(self, task.id, task.name, event, redact(text))
+                    cleaned = redact_lines(text, None, len(text)) if event == "pod output" else redact(text)
+                    compat.add_audit_entry(self, task.id, task.name, event, cleaned)
         # Airflow lets go of these before it saves them, and SQLAlchemy then saves empty rows, which fails.
         self._unsaved_audit_entries = list(self._task_event_logs)
         first = {entry.event: entry for entry in reversed(entries)}
@@ -169,7 +184,7 @@ class FastPodKubernetesExecutor(KubernetesExecutor):
             whom = f"{tuple(task.name)}{f' and {count - 1} more' if count > 1 else ''}"
             if event == "pod waiting":
                 self._safe_log.warn_rarely(text.partition(": ")[0], f"Holding pods: {whom}. {text}")
-            else:
+            elif event != "pod output":
                 self._safe_log.warn(f"{whom}: {event}. {text}")
 
     def send_callback(self, request: Any) -> None:

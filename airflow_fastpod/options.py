@@ -21,8 +21,13 @@ _DNS_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 T = TypeVar("T")
 
 
-def _option(default: T, description: str, *, choices: tuple[str, ...] = (), minimum: int = 0) -> T:
-    return field(default=default, metadata={"description": description, "choices": choices, "minimum": minimum})
+def _option(
+    default: T, description: str, *, choices: tuple[str, ...] = (), minimum: int = 0, is_memory: bool = False
+) -> T:
+    return field(
+        default=default,
+        metadata={"description": description, "choices": choices, "minimum": minimum, "is_memory": is_memory},
+    )
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,25 @@ class Options:
         0,
         "Hold further pods of a shape while this many are marked Unschedulable. 0 means no cap, "
         "which is what autoscalers need.",
+    )
+    max_tasks_held_by_quota: int = _option(
+        1000,
+        "This many tasks that a quota holds do not count against [core] parallelism, so that other tasks still get "
+        "slots. Pods never exceed parallelism. 0 makes every held task count.",
+    )
+    oom_retry_memory_factor: float = _option(
+        1.0,
+        "Multiply a container's memory request and limit by this for each earlier try of the task in which it was "
+        "killed for lack of memory. 1 turns it off.",
+        minimum=1,
+    )
+    oom_retry_memory_limit: str = _option(
+        "",
+        "The most memory that oom_retry_memory_factor gives a container, such as 16Gi. Empty means no cap.",
+        is_memory=True,
+    )
+    failed_pod_retention: float = _option(
+        0.0, "Seconds after its end at which a pod that the clean-up policy has kept is deleted. 0 keeps it for ever."
     )
     sidecar_grace_period: float = _option(10.0, "Seconds that sidecars may outlive the task's container.")
     numa_profile: str = _option(
@@ -111,6 +135,10 @@ def _parse(name: str, text: str, kind: type, rules: Mapping[str, Any]) -> Any:
         modules = tuple(dict.fromkeys(re.findall(r"[^\s,\"'\[\]]+", text)))
         valid = all(part.isidentifier() for module in modules for part in module.split("."))
         value, allowed = modules if valid else None, "names of Python modules, separated by commas"
+    elif rules["is_memory"]:
+        amount = re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?) ?([kmgt])(i?)", lowered)
+        unit = amount and (amount[2].upper() + amount[3] if amount[3] or amount[2] != "k" else "k")
+        value, allowed = amount and f"{amount[1]}{unit}", "an amount of memory with its unit, such as 512Mi or 16Gi"
     elif kind is str:
         value, allowed = lowered if _DNS_NAME.fullmatch(lowered) else None, "letters, digits, '-' and '.'"
     else:

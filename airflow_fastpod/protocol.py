@@ -152,6 +152,12 @@ class LaunchPermit(_Message, frozen=True):
     until: float
 
 
+class LimitPods(_Message, frozen=True):
+    """Create no pod while this many have yet to end. 0 lifts the limit."""
+
+    limit: int
+
+
 class Create(_Message, frozen=True):
     """Create a launch's pod. It is answered by `PodSeen` or `CreateEnded`."""
 
@@ -181,6 +187,7 @@ class PodAction(Enum):
     """What can be done to a pod that exists. The values complete the sentence "Cannot ... the pod"."""
 
     ADOPT = "adopt"
+    SAVE_OUTPUT = "read the output of"
     STOP = "stop"
     MARK_DONE = "label as done"
     MARK_REPLACED = "label as replaced"  # takes it out of the selector by which stock finds a try's live log
@@ -263,6 +270,7 @@ class ChangeEnded(_Message, frozen=True):
     uid: str
     action: PodAction
     refused: bool = False
+    output: str = ""  # the answer to SAVE_OUTPUT
 
 
 class PodsListed(_Message, frozen=True):
@@ -283,9 +291,13 @@ class LauncherMetrics(_Message, frozen=True):
     calls: list[tuple[str, int, float]]  # method, status, seconds
     counters: dict[str, int]
     gauges: dict[str, float]
+    queue_depth: int
+    watch_heard_at: float
 
 
-Command = Configure | Connect | LaunchPermit | Create | Cancel | ChangePod | SweepPod | ListPods | Resync | Stop
+Command = (
+    Configure | Connect | LaunchPermit | LimitPods | Create | Cancel | ChangePod | SweepPod | ListPods | Resync | Stop
+)
 LaunchReport = PodSeen | PodGone | CreateHeld | CreateEnded | ChangeEnded
 Report = LaunchReport | PodsListed | Unauthorized | LogWarning | LauncherMetrics
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 from typing import Any
 
 import msgspec
@@ -12,11 +14,13 @@ from airflow_fastpod.kube.pod import Pod, decode_pod
 from airflow_fastpod.kube.pod_state import pod_state
 from airflow_fastpod.labels import DONE_LABEL, owner_label
 from airflow_fastpod.launcher.informer.tracker import PodTracker
+from airflow_fastpod.launcher.pod_output import last_output
 from airflow_fastpod.launcher.reporter import Reporter
 from airflow_fastpod.launcher.tasks import Clock
 from airflow_fastpod.launcher.work_queue import CLEAN_UP, SWEEP, Call, WorkQueue
 from airflow_fastpod.protocol import ChangeEnded, ChangePod, Configure, Phase, PodAction, PodRef, SweepPod
 
+_OUTPUT_SECONDS = 5
 _DONE = {f"/metadata/labels/{DONE_LABEL}": "True"}
 # Of the labels in stock's selector, this is one that neither a watch nor `cleanup-pods` needs.
 _REPLACED = {"/metadata/labels/run_id": "replaced"}
@@ -43,7 +47,10 @@ class _Change(Call):
         return self._changer.latest.get(self.command.pod.uid) is self
 
     async def run(self) -> None:
-        await self._changer.attempt(self)
+        is_read = self.command.action is PodAction.SAVE_OUTPUT
+        await (self._changer.save_output(self.command) if is_read else self._changer.attempt(self))
+        if self.may_start():
+            del self._changer.latest[self.command.pod.uid]
 
 
 class _Sweep(Call):
@@ -99,8 +106,13 @@ class PodChanger:
             if done in _LAST_ACTIONS:
                 self._tracker.forget(uid, cleaned_up=True)
             self._reporter.send(ChangeEnded(uid, done or PodAction.DELETE_UNSTARTED))
-        if self.latest.get(uid) is call:
-            del self.latest[uid]
+
+    async def save_output(self, command: ChangePod) -> None:
+        """Report the pod's last output. This is tried once and briefly, because the pod's node may be lost."""
+        output = ""
+        with contextlib.suppress(ApiError, asyncio.TimeoutError):
+            output = await asyncio.wait_for(last_output(self._client, await self._read(command)), _OUTPUT_SECONDS)
+        self._reporter.send(ChangeEnded(command.pod.uid, command.action, output=output))
 
     async def attempt_sweep(self, command: SweepPod) -> None:
         listed = command.listed

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import msgspec
+from msgspec.structs import replace
 
 from airflow_fastpod.kube.client import METADATA_ONLY, ApiClient, pods_path
 from airflow_fastpod.kube.errors import (
@@ -23,7 +24,7 @@ from airflow_fastpod.launcher.admission.held import CreateCall
 from airflow_fastpod.launcher.informer.tracker import PodTracker
 from airflow_fastpod.launcher.reporter import Reporter
 from airflow_fastpod.launcher.work_queue import Call, WorkQueue
-from airflow_fastpod.protocol import Configure, Create, CreateEnded, PodRef
+from airflow_fastpod.protocol import Configure, Create, CreateEnded, CreateHeld, PodRef
 
 
 class _Creation(CreateCall):
@@ -90,6 +91,13 @@ class PodCreator:
     def cancel_all(self) -> None:
         for launch in list(self._open):
             self.cancel(launch)
+
+    def report_outage(self) -> None:
+        """Give the reason to the launches whose turn does not even come, because the server is unavailable."""
+        for launch, creation in self._open.items() if (outage := self.cache.outage) else ():
+            if outage and creation.wait is None:
+                creation.wait = replace(outage, namespace=creation.command.namespace)
+                self._reporter.send(CreateHeld(launch, creation.wait, is_lasting=False))
 
     def after_create(self, launch: str, action: Callable[[], None]) -> None:
         """Call `action` once no create is in flight for a launch. A delete would let a repeated create succeed."""

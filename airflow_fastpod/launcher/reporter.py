@@ -24,7 +24,7 @@ class Reporter:
         self._clock = clock
         self._batch: list[Report] = []
         self._calls: list[tuple[str, int, float]] = []
-        self._gauges: dict[str, float] = {}
+        self._gauges: object = None
         self._quiet_until: dict[str, float] = {}
 
     def send(self, report: Report) -> None:
@@ -57,13 +57,18 @@ class Reporter:
         if method != "GET" and len(self._calls) < _MOST_TIMED_CALLS:
             self._calls.append((method, status, seconds))
 
-    def send_metrics(self, gauges: dict[str, float]) -> None:
+    def send_metrics(self, gauges: dict[str, float], queue_depth: int, watch_heard_at: float) -> None:
         if self._transport.get_write_buffer_size():
             return  # the scheduler is not reading, and metrics must not pile up
         # An idle launcher still reports now and then, which shows the scheduler that it is alive.
-        if self._calls or self.counters or gauges != self._gauges or self._is_due("metrics", _IDLE_METRICS_SECONDS):
-            self.send(LauncherMetrics(self._calls, dict(self.counters), gauges))
-            self._calls, self._gauges = [], gauges
+        if (
+            self._calls
+            or self.counters
+            or (gauges, queue_depth) != self._gauges
+            or self._is_due("metrics", _IDLE_METRICS_SECONDS)
+        ):
+            self.send(LauncherMetrics(self._calls, dict(self.counters), gauges, queue_depth, watch_heard_at))
+            self._calls, self._gauges = [], (gauges, queue_depth)
             self.counters.clear()
 
     def _is_due(self, topic: str, period: float) -> bool:

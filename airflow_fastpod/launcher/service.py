@@ -9,6 +9,7 @@ from airflow_fastpod.kube.client import ApiClient
 from airflow_fastpod.launcher.admission.cache import EquivalenceCache
 from airflow_fastpod.launcher.change_pod import PodChanger
 from airflow_fastpod.launcher.create_pod import PodCreator
+from airflow_fastpod.launcher.informer.events import explain_slow_starts
 from airflow_fastpod.launcher.informer.skip_cache import SkipCache
 from airflow_fastpod.launcher.informer.tracker import PodTracker
 from airflow_fastpod.launcher.informer.watch import Watch
@@ -39,6 +40,7 @@ class Service:
         self._creator = PodCreator(config, client, queue, self._cache, tracker, reporter)
         self._changer = PodChanger(config, client, queue, tracker, reporter, clock)
         self._watches: dict[tuple[str, bool], Watch] = {}
+        spawn("Reading events", explain_slow_starts(client, tracker, reporter, config.timeouts.wait_report / 3))
         for namespace in config.namespaces:
             self._ensure_watch(namespace, is_worker=True)
 
@@ -56,6 +58,9 @@ class Service:
             case protocol.LaunchPermit():
                 self._queue.permit.renew(command.until)
                 self._queue.wake()
+            case protocol.LimitPods():
+                self._queue.pod_limit = command.limit
+                self._queue.wake()
             case protocol.SweepPod():
                 self._changer.sweep(command)
             case protocol.ListPods():
@@ -68,7 +73,10 @@ class Service:
     def tick(self) -> None:
         self._cache.tick()
         self._queue.wake()  # creates that wait for clean-up must go on if it has stalled
-        self._reporter.send_metrics({"skip_cache.size": len(self._skip_cache), "request_limit": int(self._queue.limit)})
+        self._creator.report_outage()
+        gauges: dict[str, float] = {"skip_cache.size": len(self._skip_cache), "request_limit": int(self._queue.limit)}
+        heard_at = min((watch.heard_at for watch in self._watches.values()), default=self._clock())
+        self._reporter.send_metrics(gauges, len(self._queue), heard_at)
 
     async def close(self, clean_up_seconds: float) -> None:
         """Create nothing more. The next scheduler sweeps the pods that are not cleaned up in time."""

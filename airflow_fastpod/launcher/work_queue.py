@@ -36,6 +36,7 @@ class Call(ABC):
     """A piece of work that is tried until it has an answer."""
 
     needs_permit = False
+    gives_task_a_pod = False
 
     def __init__(self, queue: str, group: str = "", priority: int = 0) -> None:
         self.queue = queue  # also names the work in warnings
@@ -116,6 +117,9 @@ _Entry = tuple[tuple[int, int], Call, bool]
 class WorkQueue:
     def __init__(self, max_in_flight: int, max_per_second: float, reporter: Reporter, clock: Clock) -> None:
         self.permit = Permit(clock)
+        self.pod_limit = 0
+        self.live_pods: set[str] = set()  # the UIDs of the tasks' pods that have yet to end
+        self._pods_on_their_way = 0
         self._pace = _CleanUpPace(max_in_flight, clock)
         self.limit = float(max_in_flight)
         self._max_in_flight = max_in_flight
@@ -176,7 +180,7 @@ class WorkQueue:
                 continue
             # Counted from when it was due, or the timer's lateness would lower the rate.
             self._next_start = max(self._next_start, now - self._spacing) + self._spacing
-            self._count(call.queue, group, 1)
+            self._count(call, group, 1)
             self._pace.record_start(call)
             spawn(call.queue, self._run(call, group))
 
@@ -186,10 +190,13 @@ class WorkQueue:
 
     def _next_queue(self) -> _QueueKey | None:
         may_create = self.permit.is_valid and not self._pace.holds_creates(self._waiting[CLEAN_UP])
+        has_room = not self.pod_limit or len(self.live_pods) + self._pods_on_their_way < self.pod_limit
         ready = [
             key
             for key, queue in self._queues.items()
-            if self._in_flight[key[0]] < _QUEUE_SHARE * self._free and (may_create or not queue[0][1].needs_permit)
+            if self._in_flight[key[0]] < _QUEUE_SHARE * self._free
+            and (may_create or not queue[0][1].needs_permit)
+            and (has_room or not queue[0][1].gives_task_a_pod)
         ]
         urgent = [key for key in ready if key[0] != SWEEP]
         candidates = urgent or (ready if self._in_flight[SWEEP] < _MOST_SWEEP_CALLS else [])
@@ -202,9 +209,10 @@ class WorkQueue:
             if not waiting:
                 del self._over_share[group]
 
-    def _count(self, queue: str, group: str, change: int) -> None:
+    def _count(self, call: Call, group: str, change: int) -> None:
         self._total_in_flight += change
-        for name in (queue, group):
+        self._pods_on_their_way += change * call.gives_task_a_pod
+        for name in (call.queue, group):
             self._in_flight[name] += change
             if not self._in_flight[name]:
                 del self._in_flight[name]
@@ -217,7 +225,7 @@ class WorkQueue:
         except Exception as error:
             await self._retry(call, error)
         finally:
-            self._count(call.queue, group, -1)
+            self._count(call, group, -1)
             self._readmit(group, 2)  # two, so that a group grows back into room that others have left
             self.wake()
 

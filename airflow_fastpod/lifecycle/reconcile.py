@@ -99,7 +99,8 @@ def _follow(launch: Launch, policy: Policy, now: float) -> Action:
         if status is Status.STARTED or now >= task.token_deadline:
             return CancelCreate(token_expired=status is Status.QUEUED)
         if launch.create is None:
-            return Request.CREATE_POD
+            may_need_memory = policy.raises_memory and task.name.try_number > 1 and task.history is None
+            return Request.READ_AUDIT_LOG if may_need_memory else Request.CREATE_POD
     report_at = _wait_report_time(launch, policy) if status is Status.QUEUED else math.inf
     if launch.wait and report_at <= now:
         return AuditWait(launch.wait) if task.history else Request.READ_AUDIT_LOG
@@ -283,6 +284,8 @@ def _clean_up(launch: Launch, policy: Policy, now: float) -> Action:
     if launch.task.is_callback and (waiting := _await_callback_result(launch, policy, now)):
         return waiting
     state = pod.state
+    if launch.outcome and launch.outcome.cause and state.ended and state.node and PodAction.SAVE_OUTPUT not in pod.done:
+        return _act(launch, pod, PodAction.SAVE_OUTPUT, policy, now)
     if PodAction.DELETE in pod.done or state.deletion_grace is not None:
         action: Action = Close()
     elif state.ended:

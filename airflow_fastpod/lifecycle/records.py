@@ -31,6 +31,7 @@ class Policy:
     fatal_waiting_reasons: frozenset[str] = frozenset()
     queued_timeout: float = 600  # after which Airflow queues a task again
     requeues: int = 2  # how often it does so, before it fails the task and skips its retries
+    raises_memory: bool = False
     reports_running_callbacks: bool = False  # from Airflow 3.4 the worker does, and fails if we have
     timeouts: Timeouts = field(default_factory=Timeouts)
 
@@ -53,6 +54,7 @@ class AuditHistory(NamedTuple):
 
     requeues: int = 0
     last_wait: WaitReason | None = None
+    oom_kills: tuple[str, ...] = ()  # a container's name for each try in which it ran out of memory
 
 
 class Intent(Enum):
@@ -101,7 +103,7 @@ class Task:
     token_deadline: float = math.inf  # a pod created later would find its token expired
     is_callback: bool = False
     queued_at: datetime | None = None  # as first read
-    queued_since: float = 0  # the same on our clock
+    waiting_since: float = math.inf  # the same on our clock, or earlier if Airflow has queued it again
     queued_deadline: float = math.inf  # shortly before Airflow's queued timeout
     history: AuditHistory | None = None
     reported_running: bool = False

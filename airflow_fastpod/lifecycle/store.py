@@ -32,6 +32,7 @@ from airflow_fastpod.protocol import Command, ListedPod, PodAction, PodState, Ta
 from airflow_fastpod.waits import Wait, WaitReason
 
 _LONGEST_RELAUNCH_DELAY = 60.0
+_REQUEUE_SECONDS = 60
 _NO_TASK = TaskName("", "", "", 0, -1)
 
 
@@ -49,6 +50,7 @@ class Results:
     outcomes: list[tuple[Task, Release]] = field(default_factory=list)
     audit_entries: list[AuditEntry] = field(default_factory=list)
     repairs: list[str] = field(default_factory=list)
+    timings: list[tuple[str, float, str]] = field(default_factory=list)  # metric, seconds, namespace
 
 
 class Store:
@@ -56,11 +58,14 @@ class Store:
         self.policy = policy
         self.launches: dict[str, Launch] = {}
         self.slots: dict[Hashable, Launch] = {}
+        self.held_by_quota: set[Launch] = set()
         self.commands: list[Command] = []
         self.results = Results()
         self.on_decision: Callable[[Launch, Action], None] | None = None
         self._ids = (f"{launch_prefix}{serial}" for serial in itertools.count(1))
         self._by_uid: dict[str, Launch] = {}
+        self._revoked: dict[str, Launch] = {}  # by task-instance id
+        self._revoked_at: dict[str, float] = {}
         self._dirty: dict[Launch, None] = {}
         self._requests: dict[Launch, Request] = {}
         self._timers: dict[Launch, float] = {}
@@ -71,13 +76,26 @@ class Store:
     def add(self, task: Task, now: float) -> Launch:
         """Give a task a slot. A task without a workload is adopted."""
         self.withdraw(task.key)
-        return self._open(task, now)
+        launch, task.waiting_since = self._open(task, now), now
+        if self._revoked and (earlier := self._revoked.pop(task.id, None)):
+            task.waiting_since = earlier.task.waiting_since
+            launch.wait, launch.wait_is_lasting = earlier.wait, earlier.wait_is_lasting
+        return launch
 
     def withdraw(self, key: Hashable, intent: Intent = Intent.WITHDRAW) -> None:
         """Free a key's slot, and report no outcome for it."""
         if launch := self.slots.pop(key, None):
             launch.intent = intent
+            if intent is Intent.REVOKE and launch.wait:
+                self._revoked[launch.task.id] = launch
             self._dirty[launch] = None
+
+    def revoked_waiting(self, now: float) -> list[Launch]:
+        """Return the last launches of the waiting tasks that Airflow has just revoked, and is about to queue again."""
+        self._revoked_at = {task_id: self._revoked_at.get(task_id, now) for task_id in self._revoked}
+        for task_id in [task_id for task_id, time in self._revoked_at.items() if now - time > _REQUEUE_SECONDS]:
+            del self._revoked[task_id]
+        return list(self._revoked.values())
 
     def record_task_instance(
         self, launch: Launch, instance: TaskInstance | None, now: float, wall_clock: float
@@ -93,8 +111,9 @@ class Store:
         launch.inactive_since = None
         if instance and instance.queued_at and task.queued_at is None:
             margin = min(policy.timeouts.token_margin, policy.queued_timeout / 4)
-            task.queued_at, task.queued_since = instance.queued_at, now - (wall_clock - instance.queued_at.timestamp())
-            task.queued_deadline = task.queued_since + policy.queued_timeout - margin
+            task.queued_at, queued_since = instance.queued_at, now - (wall_clock - instance.queued_at.timestamp())
+            task.queued_deadline = queued_since + policy.queued_timeout - margin
+            task.waiting_since = min(task.waiting_since, queued_since)
 
     def record_history(self, launch: Launch, history: AuditHistory) -> None:
         launch.task.history = history
@@ -103,7 +122,8 @@ class Store:
     def record_create(self, launch: Launch, create: protocol.Create, now: float) -> None:
         launch.create = create
         self.commands.append(create)
-        self._record_wait(launch, Wait(WaitReason.LAUNCHING, create.namespace, "its turn has not come"), now)
+        wait = launch.wait or Wait(WaitReason.LAUNCHING, create.namespace, "its turn has not come")
+        self._record_wait(launch, wait, now, is_lasting=launch.wait_is_lasting)
 
     def record_refusal(self, launch: Launch, cause: str, now: float) -> None:
         launch.refusal, launch.refused_at = cause, now
@@ -130,6 +150,8 @@ class Store:
                 self._record_pod_event(launch, pod, report, now)
             case protocol.ChangeEnded(), PodRecord() as pod:
                 _record_change(pod, report, now)
+                if report.output:
+                    self.audit(launch, "pod output", report.output)
             case protocol.CreateHeld(), None:
                 self._record_wait(launch, report.wait, now, is_lasting=report.is_lasting)
             case protocol.CreateEnded(), None:
@@ -167,6 +189,10 @@ class Store:
                 self._timers.pop(launch, None)
                 while launch.id in self.launches and self._carry_out(launch, reconcile(launch, self.policy, now), now):
                     pass
+                if launch.wait and launch.wait.reason is WaitReason.QUOTA and launch.holds_slot and not launch.pod:
+                    self.held_by_quota.add(launch)
+                else:
+                    self.held_by_quota.discard(launch)
 
     def requesting(self, request: Request) -> list[Launch]:
         """Return the launches that wait for this work. They stay listed until its result is recorded."""
@@ -265,7 +291,12 @@ class Store:
             launch = self._open(task, now, Intent.NONE)
         launch.create, launch.pod = None, PodRecord(seen.pod, seen.owner, PodState(), now)
         self._attach_pod(launch, launch.pod)
+        self._record_timing("queued_to_pod", launch, launch.pod, now)
         return launch
+
+    def _record_timing(self, metric: str, launch: Launch, pod: PodRecord, now: float) -> None:
+        if launch.holds_slot and pod.adopted_from is None:
+            self.results.timings.append((metric, now - launch.task.waiting_since, pod.ref.namespace))
 
     def _attach_pod(self, launch: Launch, pod: PodRecord) -> None:
         if earlier := self._by_uid.get(pod.ref.uid):
@@ -298,6 +329,8 @@ class Store:
             pod.changed_at = now
         if not last.ended and state.deletion_grace is not None and pod.deleting_since is None:
             pod.deleting_since = now
+        if state.has_run and not pod.has_run:
+            self._record_timing("queued_to_start", launch, pod, now)
         pod.state, pod.has_run = state, pod.has_run or state.has_run
         self._record_wait(launch, state.wait, now)
 

@@ -30,14 +30,18 @@ class BuiltPod(NamedTuple):
     shape: str
     labels_digest: int  # equal for pods that a webhook's selector cannot tell apart, except by their task
     placed_alone: bool
-    warning: str  # for the task's audit log
+    audit_entries: dict[str, str]  # by event
+
+    @property
+    def warning(self) -> str:
+        return self.audit_entries.get("pod not pinned", "")
 
 
 class PodBody:
-    def __init__(self, pod: Wire, warning: str, override: Wire | None = None) -> None:
+    def __init__(self, pod: Wire, audit_entries: dict[str, str], override: Wire | None = None) -> None:
         self._metadata: Wire = pod["metadata"]
         self._overridden: Wire = (override or {}).get("metadata") or {}
-        self._shape, self._placed_alone, self._warning = shape_of(pod), is_placed_alone(pod), warning
+        self._shape, self._placed_alone, self._audit_entries = shape_of(pod), is_placed_alone(pod), audit_entries
         self._own_annotations = {
             labels.SHAPE_ANNOTATION: self._shape,
             labels.CONTAINER_ANNOTATION: _task_container(pod),
@@ -68,7 +72,7 @@ class PodBody:
             annotations[labels.TASK_INSTANCE_ANNOTATION] = identity.workload_id
         args = encode_json(identity.args) if self._gap else b""
         body = b"".join((b'{"metadata":', encode_json(metadata), self._before_args, args, self._after_args))
-        facts = self._shape, self._labels_digest, self._placed_alone, self._warning
+        facts = self._shape, self._labels_digest, self._placed_alone, self._audit_entries
         return BuiltPod(metadata["namespace"], metadata["name"], body, *facts)
 
 

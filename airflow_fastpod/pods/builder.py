@@ -19,6 +19,7 @@ from airflow_fastpod.options import Options
 from airflow_fastpod.pods import stock
 from airflow_fastpod.pods.body import PLACEHOLDER, BuiltPod, PodBody, encode_json
 from airflow_fastpod.pods.identity import Identity, fix_labels
+from airflow_fastpod.pods.memory import raise_memory
 from airflow_fastpod.pods.merge import merge_into
 from airflow_fastpod.pods.models import Wire, clone, to_wire
 from airflow_fastpod.pods.server_fields import drop_server_fields
@@ -47,6 +48,7 @@ class PodConfig(NamedTuple):
     image: str | None = None
     override: V1Pod | None = None
     numa: profiles.NumaRequest = None
+    oom_kills: tuple[str, ...] = ()  # a container's name for each earlier try in which it ran out of memory
 
     @classmethod
     def read(cls, executor_config: Any, coordinator: tuple[str | None, str | None] = (None, None)) -> PodConfig:
@@ -108,7 +110,7 @@ class PodBuilder:
 
     def _shared_body(self, template: Template, config: PodConfig, image: str | None) -> PodBody:
         override = to_wire(config.override)
-        key = (template, image, config.numa, encode_json(override))
+        key = (template, image, config.numa, config.oom_kills, encode_json(override))
         body = self._bodies.get(key)
         if body is None:
             # No user code sees this pod, so it can share the template's parts.
@@ -156,4 +158,8 @@ class PodBuilder:
             )
         if problems := invalid_quantities(pod):
             raise PodBuildError(" ".join(problems))
-        return PodBody(pod, profiles.apply_profile(pod, config.numa, self.options), override)
+        audit_entries = {
+            "pod memory raised": raise_memory(pod, config.oom_kills, self.options) if config.oom_kills else "",
+            "pod not pinned": profiles.apply_profile(pod, config.numa, self.options),
+        }
+        return PodBody(pod, {event: text for event, text in audit_entries.items() if text}, override)

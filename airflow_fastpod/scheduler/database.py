@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import uuid
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -24,6 +25,7 @@ from airflow_fastpod.waits import Wait
 
 _IDS_PER_QUERY = 30_000  # SQLite takes 32,766 parameters
 _TASKS_PER_AUDIT_QUERY = 2_000
+_OOM_KILL = re.compile(r"container '([^']+)' ended with OOMKilled")
 _REQUEUE_EVENT = "stuck in queued reschedule"
 # Tables, not ORM classes: the ORM would double the cost of each row.
 _tasks: Any = taskinstance.TaskInstance.__table__
@@ -75,7 +77,7 @@ class Database:
         return found
 
     def audit_histories(self, tasks: Sequence[Task]) -> list[AuditHistory]:
-        """Return what the audit log says about each task's present try."""
+        """Return what the audit log says about each task."""
         place = (_log.c.dag_id, _log.c.task_id, _log.c.run_id, _log.c.map_index)
         entries: dict[tuple[Any, ...], dict[int, Any]] = defaultdict(dict)
         query = select(*place, _log.c.id, _log.c.try_number, _log.c.event, _log.c.extra, compat.audit_id_column(_log))
@@ -83,7 +85,7 @@ class Database:
             names = [task.name for task in tasks[start : start + _TASKS_PER_AUDIT_QUERY]]
             matches = (column.in_({getattr(name, column.name) for name in names}) for column in place)
             for row in self._execute(
-                query.where(_log.c.event.in_((_REQUEUE_EVENT, "running", "pod waiting")), *matches)
+                query.where(_log.c.event.in_((_REQUEUE_EVENT, "running", "pod waiting", "pod failed")), *matches)
             ):
                 entries[tuple(row[:4])][row[4]] = row[5:]
         return [_history(task, entries[(*task.name[:3], task.name.map_index)]) for task in tasks]
@@ -163,17 +165,19 @@ class Database:
 
 
 def _history(task: Task, entries: dict[int, Any]) -> AuditHistory:
-    requeues, last_wait = 0, None
+    requeues, last_wait, oom_kills = 0, None, {}
     for _, (try_number, event, text, task_instance_id) in sorted(entries.items()):
+        if event == "pod failed" and (killed := _OOM_KILL.search(text or "")):
+            oom_kills[try_number] = killed[1]
         if try_number != task.name.try_number or str(task_instance_id or task.id) != task.id:
             continue
         if event == "running":  # Airflow counts anew for a deferred task that comes back
             requeues, last_wait = 0, None
         elif event == _REQUEUE_EVENT:
             requeues += 1
-        elif wait := Wait.from_audit_text(text or ""):
+        elif event == "pod waiting" and (wait := Wait.from_audit_text(text or "")):
             last_wait = wait.reason
-    return AuditHistory(requeues, last_wait)
+    return AuditHistory(requeues, last_wait, tuple(oom_kills.values()))
 
 
 def _has_id(column: Any, ids: Sequence[str]) -> Any:

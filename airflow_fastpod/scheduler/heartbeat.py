@@ -46,6 +46,7 @@ class Heartbeat:
         self._search = PodSearch(self.store)
         self._sweeper = Sweeper(executor, self.store, self.database, self._search, settings)
         self._recheck_at = self._database_retry_at = -math.inf
+        self._pod_limit = 0
         self._resync_period = settings.options.resync_period or math.inf
         self._resync_at = time.monotonic() + self._resync_period
         log.on_error = lambda: self.metrics.count("errors")
@@ -62,6 +63,7 @@ class Heartbeat:
             self._receive_reports,
             self._read_task_instances,
             self._read_audit_log,
+            self._limit_pods,
             self._build_pods,
             self._search.list_requested_pods,
             self._sweeper.step,
@@ -75,8 +77,14 @@ class Heartbeat:
                 self._log.error("Part of the heartbeat", error)
         self.send_commands()
 
+    @property
+    def uncounted_tasks(self) -> int:
+        """How many tasks that a quota holds do not count against parallelism."""
+        return min(len(self.store.held_by_quota), self._settings.options.max_tasks_held_by_quota)
+
     def take_results(self) -> Results:
         results, self.store.results = self.store.results, Results()
+        self.metrics.record_results(results)
         for task, release in results.outcomes:
             if release.requeue:
                 with self._log.catching("Queueing a task again"):
@@ -124,7 +132,8 @@ class Heartbeat:
         if self.launcher.restart_if_broken():
             self.store.send_again()
             self._search.send_again()
-            self._recheck_at = -math.inf
+            self._recheck_at, self._pod_limit = -math.inf, 0
+            self._limit_pods()
             self.metrics.count("launcher_restarts")
 
     def _record_reports(self, reports: list[protocol.Report]) -> None:
@@ -182,6 +191,16 @@ class Heartbeat:
             for launch, history in zip(launches, histories, strict=True):
                 self.store.record_history(launch, history)
 
+    def _limit_pods(self) -> None:
+        """Have the launcher enforce parallelism while more tasks are in hand than that, as a quota can cause."""
+        parallelism = self._settings.parallelism
+        limit = (
+            parallelism if len(self.store.slots) > parallelism and self._settings.options.max_tasks_held_by_quota else 0
+        )
+        if limit != self._pod_limit:
+            self._pod_limit = limit
+            self.store.commands.append(protocol.LimitPods(limit))
+
     def _build_pods(self) -> None:
         launches = self.store.requesting(Request.CREATE_POD)
         if not launches:
@@ -201,16 +220,17 @@ class Heartbeat:
 
     def _build_pod(self, launch: Launch, now: float) -> None:
         try:
-            create, warning = self.workloads.create_command(launch.task, launch.id)
+            create, audit_entries = self.workloads.create_command(launch.task, launch.id)
         except Exception as error:
             self.store.record_refusal(launch, str(error) if isinstance(error, PodBuildError) else explain(error), now)
             return
         self.store.record_create(launch, create, now)
-        if warning and not launch.task.relaunches:
-            self.store.audit(launch, "pod not pinned", warning)
+        if not launch.task.relaunches:
+            for event, text in audit_entries.items():
+                self.store.audit(launch, event, text)
 
     def _send_gauges(self) -> None:
-        self.metrics.record_launches(self.store.slots.values(), time.monotonic())
+        self.metrics.record_launches(self.store, time.monotonic())
 
     def _log_decision(self, launch: Launch, action: Action) -> None:
         pod, status = launch.pod, launch.status(self.store.policy.job)

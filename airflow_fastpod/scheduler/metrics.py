@@ -3,18 +3,49 @@
 from __future__ import annotations
 
 import math
+import time
 from collections import Counter
-from collections.abc import Collection
 from datetime import timedelta
 from typing import Any
 
+from airflow.configuration import conf
+
 from airflow_fastpod import compat
-from airflow_fastpod.lifecycle.records import Launch
+from airflow_fastpod.lifecycle.store import Results, Store
 from airflow_fastpod.protocol import LauncherMetrics
 from airflow_fastpod.redaction import explain
 from airflow_fastpod.scheduler.log import Log
+from airflow_fastpod.tagged_metrics import TaggedMetrics, backend_keeps_tags
 
 _STOCK_NAMES = {"POST": "pod_creation", "DELETE": "pod_deletion", "PATCH": "pod_patching"}
+# A tag must have few values, and a kubelet's plug-ins can make up any reason.
+_FAILURE_CAUSES = frozenset(
+    [
+        "Refused",
+        "QueuedTimeout",
+        "PodLost",
+        "Deleted",
+        "StuckTerminating",
+        "TaskProcessLost",
+        "OOMKilled",
+        "Error",
+        "StartError",
+        "Evicted",
+        "DeadlineExceeded",
+        "ErrImagePull",
+        "InvalidImageName",
+        "CreateContainerConfigError",
+        "CreateContainerError",
+        "OutOfcpu",
+        "OutOfmemory",
+        "OutOfpods",
+        "EvictionByEvictionAPI",
+        "PreemptionByScheduler",
+        "DeletionByTaintManager",
+        "DeletionByPodGC",
+        "TerminationByKubelet",
+    ]
+)
 
 
 class _GuardedStats:
@@ -42,7 +73,11 @@ class Metrics:
     def __init__(self, team: str | None, log: Log) -> None:
         self._stats = _GuardedStats(log)
         self._tags = {"team_name": team} if team else {}
+        self._tagged = TaggedMetrics(self._stats, keeps_tags=backend_keeps_tags(conf), team=team)
         self._gauges_due = -math.inf
+        self._watch_heard_at, self._queue_depth = time.monotonic(), 0
+        for name in ("launcher_restarts", "errors", "repairs"):
+            self.count(name, 0)  # or Prometheus would miss the first increase
 
     def count(self, name: str, amount: int = 1) -> None:
         self._stats.incr(f"fastpod.{name}", amount, tags=self._tags)
@@ -68,12 +103,36 @@ class Metrics:
             self.count(name, amount)
         for name, value in report.gauges.items():
             self._stats.gauge(f"fastpod.{name}", value, tags=self._tags)
+        self._watch_heard_at, self._queue_depth = report.watch_heard_at, report.queue_depth
 
-    def record_launches(self, launches: Collection[Launch], now: float) -> None:
+    def record_results(self, results: Results) -> None:
+        for name, seconds, namespace in results.timings:
+            self._tagged.timing(name, seconds, namespace)
+        for _, release in results.outcomes:
+            if release.cause and not release.requeue:
+                self._tagged.count("failures", release.reason if release.reason in _FAILURE_CAUSES else "Other")
+
+    def record_launches(self, store: Store, now: float) -> None:
+        """Send the gauges, if they are due. A task that is between two of Airflow's requeues still counts as waiting."""
         if now < self._gauges_due:
             return
-        self._gauges_due = now + min(max(len(launches) / 1000, 0.5), 10)  # each time costs a pass over them all
-        held = [launch.begins_at for launch in launches if launch.pod is None and launch.wait_is_lasting]
+        self._gauges_due = now + min(max(len(store.slots) / 1000, 0.5), 10)  # each time costs a pass over all tasks
+        counts: Counter[tuple[str, ...]] = Counter()
+        waiting, held = [], []
+        for launch in (*store.slots.values(), *store.revoked_waiting(now)):
+            pod, wait = launch.pod, launch.wait
+            if pod and pod.state.phase:
+                counts["running", "", pod.ref.namespace] += 1
+                continue
+            state = "starting" if pod and pod.state.node else "waiting"
+            counts[(state, wait.reason.value, wait.namespace) if wait else (state, "launching", "")] += 1
+            waiting.append(launch.task.waiting_since)
+            if pod is None and launch.wait_is_lasting:
+                held.append(launch.task.waiting_since)
+        self._tagged.gauges("tasks", counts)
+        self._tagged.gauge("oldest_wait_seconds", round(now - min(waiting, default=now)))
+        self._tagged.gauge("watch_age_seconds", round(now - self._watch_heard_at))
+        self._tagged.gauge("queue_depth", self._queue_depth)
         self._stats.gauge("fastpod.equivalence.held_tasks", len(held), tags=self._tags)
         self._stats.gauge(
             "fastpod.equivalence.oldest_wait_seconds", round(now - min(held, default=now)), tags=self._tags

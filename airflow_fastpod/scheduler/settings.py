@@ -34,6 +34,7 @@ class Settings:
     policy: Policy
     launcher: Configure
     mutation_hook: Any
+    parallelism: int
     sweep_period: float
     job_silence: float  # after which Airflow takes a scheduler for dead
     logs_task_metadata: bool
@@ -76,6 +77,7 @@ class Settings:
                 fatal_waiting_reasons=frozenset(map(same_waiting_reason, fatal_reasons)),
                 queued_timeout=global_conf.getfloat("scheduler", "task_queued_timeout"),
                 reports_running_callbacks=not compat.WORKER_MARKS_CALLBACKS_RUNNING,
+                raises_memory=options.oom_retry_memory_factor > 1,
                 requeues=global_conf.getint("scheduler", "num_stuck_in_queued_retries", fallback=2),
                 timeouts=timeouts,
             ),
@@ -96,6 +98,7 @@ class Settings:
                 timeouts=timeouts,
             ),
             mutation_hook=airflow_settings.pod_mutation_hook if compat.has_mutation_hook() else None,
+            parallelism=executor.parallelism,
             sweep_period=global_conf.getfloat("scheduler", "orphaned_tasks_check_interval", fallback=300.0),
             job_silence=job_silence,
             logs_task_metadata=global_conf.getboolean(_STOCK, "logs_task_metadata", fallback=False),

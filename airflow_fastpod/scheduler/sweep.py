@@ -1,4 +1,4 @@
-"""Cleans up the finished pods that dead schedulers have left behind."""
+"""Cleans up the finished pods that nobody follows: those of dead schedulers, and kept ones whose time is up."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 import time
 from typing import Any
 
-from airflow_fastpod.labels import WORKER_LABEL
+from airflow_fastpod.labels import DONE_LABEL, WORKER_LABEL
 from airflow_fastpod.lifecycle.records import Policy
 from airflow_fastpod.lifecycle.store import Store
 from airflow_fastpod.protocol import ListedPod, Phase, PodAction, SweepPod
@@ -16,6 +16,7 @@ from airflow_fastpod.scheduler.pod_search import WORKERS, PodSearch
 from airflow_fastpod.scheduler.settings import Settings
 
 _PODS_PER_HEARTBEAT = 1000
+_LONGEST_RETENTION_CHECK = 300
 
 
 class Sweeper:
@@ -27,6 +28,9 @@ class Sweeper:
         self._callbacks = OrphanedCallbacks(executor, store, database, search, settings, self._add)
         self._due = -math.inf
         self._listed: list[ListedPod] = []
+        self._retention = settings.options.failed_pod_retention
+        self._retention_due = -math.inf if self._retention else math.inf
+        self._expired: list[ListedPod] = []
 
     def step(self) -> None:
         """Start a round if one is due, or judge the next pods of this one. A database error ends the round."""
@@ -39,21 +43,34 @@ class Sweeper:
             selector = f"{WORKERS},{WORKER_LABEL}!={self._store.policy.owner}"
             self._search.list_pods(selector, self._end_round, only_ended=True)
             self._callbacks.check()
+        if self._expired:
+            batch, self._expired = self._expired[:_PODS_PER_HEARTBEAT], self._expired[_PODS_PER_HEARTBEAT:]
+            self._store.commands += (SweepPod(pod, PodAction.DELETE) for pod in self._of_finished_tasks(batch))
+        elif time.monotonic() >= self._retention_due:
+            self._retention_due = math.inf
+            self._search.list_pods(f"{DONE_LABEL}=True", self._find_expired, only_ended=True)
+
+    def _find_expired(self, kept: list[ListedPod]) -> None:
+        self._retention_due = time.monotonic() + min(max(self._retention / 4, 1), _LONGEST_RETENTION_CHECK)
+        ended_before = time.time() - self._retention
+        self._expired = [pod for pod in kept if pod.finished < ended_before and pod.state.deletion_grace is None]
 
     def _end_round(self, pods: list[ListedPod]) -> None:
         self._due = time.monotonic() + self._settings.sweep_period
         self._add(pods)
 
     def _add(self, pods: list[ListedPod]) -> None:
-        self._listed += (pod for pod in pods if pod.workload_id and pod.state.deletion_grace is None)
+        self._listed += (pod for pod in pods if pod.state.deletion_grace is None)
 
     def _sweep(self, pods: list[ListedPod]) -> None:
         dead = self._database.dead_schedulers({pod.owner for pod in pods}, self._settings.job_silence)
-        orphans = [pod for pod in pods if pod.owner in dead]
+        orphans = self._of_finished_tasks([pod for pod in pods if pod.owner in dead])
+        self._store.commands += (SweepPod(pod, _action(pod, self._store.policy)) for pod in orphans)
+
+    def _of_finished_tasks(self, pods: list[ListedPod]) -> list[ListedPod]:
         # Another Airflow may use this namespace and the same job ids, so the id must be one that we know.
-        finished = self._database.finished_workloads([pod.workload_id for pod in orphans])
-        policy = self._store.policy
-        self._store.commands += (SweepPod(pod, _action(pod, policy)) for pod in orphans if pod.workload_id in finished)
+        finished = self._database.finished_workloads([pod.workload_id for pod in pods if pod.workload_id])
+        return [pod for pod in pods if pod.workload_id in finished]
 
 
 def _action(pod: ListedPod, policy: Policy) -> PodAction:

@@ -73,12 +73,14 @@ class Workloads:
             self._coordinators[queue] = compat.coordinator_choice(self._executor, queue)
         return PodConfig.read(executor_config, self._coordinators[queue])
 
-    def create_command(self, task: Task, launch: str) -> tuple[Create, str]:
-        """Return the command, and any warning for the task's audit log. Raises PodBuildError."""
+    def create_command(self, task: Task, launch: str) -> tuple[Create, dict[str, str]]:
+        """Return the command, and any entries for the task's audit log. Raises PodBuildError."""
         owner = self._settings.policy.owner
         if isinstance(task.workload, _TaskRequest):
             workload, queue, executor_config = task.workload
             identity, config = identify(workload, owner), self.pod_config(queue, executor_config)
+            if task.history and task.history.oom_kills and self._settings.policy.raises_memory:
+                config = config._replace(oom_kills=task.history.oom_kills)
             if compat.uses_uuid_keys(self._executor):
                 compat.add_uuid_keys(identity.labels, identity.annotations, task.id)
             for warning in executor_config_warnings(executor_config) if executor_config else ():
@@ -101,7 +103,7 @@ class Workloads:
             priority=task.priority,
             is_worker=not task.is_callback,
         )
-        return create, pod.warning
+        return create, pod.audit_entries
 
     def _token_deadline(self, token: str) -> float:
         """Return when it becomes pointless to create a pod, because the token would expire before the task starts."""

@@ -137,7 +137,7 @@ def test_stock_metric_names(start):
     names = [f"kubernetes_executor.pod_{verb}" for verb in ("creation", "deletion", "patching")]
     rig.until(lambda: [rig.seen.counts[f"{name}_status:200"] for name in names] == [2, 1, 1])
     others = ["kubernetes_executor.adopt_task_instances.duration", "kubernetes_executor.pod_creation_batch_duration"]
-    assert rig.seen.timers == {*names, *others}
+    assert {name for name in rig.seen.timers if not name.startswith("fastpod.")} == {*names, *others}
     assert rig.seen.gauges["kubernetes_executor.pod_creation_batch_size"] == 2
 
 

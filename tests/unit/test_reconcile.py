@@ -59,6 +59,11 @@ def launch(task_instance, pod=None, **facts):
     return Launch("l", Task("key", "id", NAME, **task_facts), task_instance=task_instance, pod=pod, **facts)
 
 
+def saved(state, changed_at=99, **facts):
+    """Return a failed pod whose output has been saved."""
+    return pod(state, changed_at, done=(PodAction.SAVE_OUTPUT,), **facts)
+
+
 def act(action, check_owner=False):
     return ActOnPod(PodAction[action], check_owner)
 
@@ -183,15 +188,19 @@ CASES = {
     "and its answer awaited": (launch(QUEUED, create=create("l"), intent=Intent.WITHDRAW, cancelled=True), WAIT),
     "a finished pod is deleted": (launch(instance("success"), pod(SUCCEEDED), outcome=DONE), act("DELETE")),
     "and forgotten": (launch(instance("success"), pod(SUCCEEDED, done=(PodAction.DELETE,)), outcome=DONE), Close()),
+    "a failed one's output is saved": (
+        launch(STARTED, pod(failed("Error", node="n")), outcome=FAILURE),
+        act("SAVE_OUTPUT"),
+    ),
     "a failed one is kept": (launch(STARTED, pod(failed("Error")), outcome=FAILURE), act("MARK_DONE")),
     "out of its successor's way": (
         launch(QUEUED, pod(failed("OutOfcpu")), outcome=Replace("why")),
         act("MARK_DONE_AND_REPLACED"),
     ),
     "sidecars get their grace": (launch(instance("success"), pod(SIDECARS_LEFT), outcome=DONE), WaitUntil(109)),
-    "a kept pod's are then stopped": (launch(STARTED, pod(SIDECARS_LEFT, 5), outcome=FAILURE), act("STOP", True)),
+    "a kept pod's are then stopped": (launch(STARTED, saved(SIDECARS_LEFT, 5), outcome=FAILURE), act("STOP", True)),
     "what cannot be stopped is deleted": (
-        launch(STARTED, pod(SIDECARS_LEFT, 5, refusals={PodAction.STOP: 1}), outcome=FAILURE),
+        launch(STARTED, saved(SIDECARS_LEFT, 5, refusals={PodAction.STOP: 1}), outcome=FAILURE),
         act("DELETE", True),
     ),
     "a refused delete backs off": (

@@ -25,6 +25,7 @@ _POLL_SECONDS = 0.02
 class EquivalenceCache:
     def __init__(self, config: Configure, submit: Callable[[Call], None], reporter: Reporter, clock: Clock) -> None:
         self.unschedulable = UnschedulableShapes(config.max_unschedulable, config.timeouts.unschedulable_hold, clock)
+        self.outage: Wait | None = None  # set while creates keep finding the server unavailable
         self._failing = FailingCreates(clock)
         self._quotas: dict[str, QuotaHolds] = {}
         self._starvation_seconds = config.timeouts.quota_starvation
@@ -57,7 +58,7 @@ class EquivalenceCache:
         namespace = call.command.namespace
         if namespace not in self._quotas:
             self._quotas[namespace] = QuotaHolds(self._starvation_seconds, self._clock)
-        call.failures = 0
+        call.failures, self.outage = 0, None
         self._failing.answered_otherwise(call)
         self._quotas[namespace].refused(call, refusal)
         self._report_hold(call, Wait(WaitReason.QUOTA, namespace, refusal.message), is_lasting=True)
@@ -72,6 +73,7 @@ class EquivalenceCache:
         reason = WaitReason.API_UNAVAILABLE if isinstance(error, UnavailableError) else WaitReason.API_ERROR
         words = error.describe(msgspec.json.decode(call.command.body) if error.message else None)
         wait = Wait(reason, call.command.namespace, f"creating it fails with {words}")
+        self.outage = wait if reason is WaitReason.API_UNAVAILABLE else None
         self._failing.failed(call, error, wait)
         self._report_hold(call, wait, is_lasting=is_webhook)
         return True
@@ -79,6 +81,7 @@ class EquivalenceCache:
     def answered(self, call: CreateCall, *, admitted: bool) -> None:
         """Record that a call has got its pod, or has been refused for good or cancelled."""
         self._held.discard(call)
+        self.outage = None
         self._failing.answered_otherwise(call)
         if admitted and (quota := self._quotas.get(call.command.namespace)):
             quota.admitted(call)

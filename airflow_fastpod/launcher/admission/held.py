@@ -10,7 +10,7 @@ from airflow_fastpod.waits import Wait
 
 
 class CreateCall(Call):
-    needs_permit = True
+    needs_permit = gives_task_a_pod = True
 
     def __init__(self, command: Create) -> None:
         super().__init__(f"Creating a pod in {command.namespace}", command.group, command.priority)

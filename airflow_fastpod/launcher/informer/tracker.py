@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from airflow_fastpod.kube.client import ApiClient, pods_path
 from airflow_fastpod.kube.errors import NotFoundError
 from airflow_fastpod.kube.pod import Pod, decode_pod
@@ -14,7 +16,7 @@ from airflow_fastpod.launcher.informer.skip_cache import SkipCache
 from airflow_fastpod.launcher.reporter import Reporter
 from airflow_fastpod.launcher.work_queue import Call, WorkQueue
 from airflow_fastpod.protocol import Configure, PodGone, PodRef, PodSeen, PodState
-from airflow_fastpod.waits import WaitReason
+from airflow_fastpod.waits import Wait, WaitReason
 
 
 @dataclass(slots=True)
@@ -23,6 +25,7 @@ class _Tracked:
     adopted_from: str | None = None  # until the pod is seen with our label
     shape: str = ""  # set only while the pod is unschedulable
     state: PodState | None = None  # as last reported
+    wait_from_events: Wait | None = None
     is_being_read: bool = False
 
 
@@ -58,6 +61,10 @@ class PodTracker:
             tracked = self._track(pod.ref)
             self.on_new_pod(pod.launch)
         state, owner = pod_state(pod), pod.owner
+        if tracked.wait_from_events and _is_starting(state):
+            state = replace(state, wait=tracked.wait_from_events)
+        if state.ended or state.deletion_grace is not None:
+            self._record_end(uid)
         if state != tracked.state or owner != self.owner or tracked.adopted_from:
             self._reporter.send(PodSeen(tracked.pod, pod.launch, owner, pod.workload_id, state, missed_by_watch))
             self._record_placement(tracked, pod, state)
@@ -116,6 +123,22 @@ class PodTracker:
             if uid not in listed and namespace in ("", tracked.pod.namespace) and tracked.pod.is_worker == is_worker:
                 self._read_again(tracked, missed_by_watch=True)
 
+    def starting_pods(self) -> set[PodRef]:
+        """Return the pods that have a node, and whose status does not say why they have not started."""
+        waiting = (each for each in self._pods.values() if each.state and each.state.wait)
+        return {each.pod for each in waiting if each.state and _is_starting(each.state, each.wait_from_events)}
+
+    def explain_wait(self, uid: str, wait: Wait) -> None:
+        tracked = self._pods.get(uid)
+        if (
+            tracked
+            and tracked.state
+            and not tracked.adopted_from
+            and _is_starting(tracked.state, tracked.wait_from_events)
+        ):
+            tracked.wait_from_events, tracked.state = wait, replace(tracked.state, wait=wait)
+            self._reporter.send(PodSeen(tracked.pod, "", self.owner, "", tracked.state))
+
     def is_tracking(self, uid: str) -> bool:
         return uid in self._pods
 
@@ -134,10 +157,17 @@ class PodTracker:
 
     def _track(self, pod: PodRef) -> _Tracked:
         tracked = self._pods[pod.uid] = _Tracked(pod)
+        self._queue.live_pods.add(pod.uid)
         self._cache.pod_began(pod.namespace)
         return tracked
 
+    def _record_end(self, uid: str) -> None:
+        self._queue.live_pods.discard(uid)
+        if self._queue.pod_limit:
+            self._queue.wake()
+
     def _untrack(self, uid: str) -> None:
+        self._record_end(uid)
         if tracked := self._pods.pop(uid, None):
             self._cache.pod_ended(tracked.pod.namespace)
             if tracked.shape:
@@ -150,6 +180,10 @@ class PodTracker:
         elif state.wait and state.wait.reason is WaitReason.UNSCHEDULABLE and state.deletion_grace is None:
             tracked.shape = pod.shape
             self._cache.unschedulable.unschedulable(pod.shape, tracked.pod.uid, state.wait.detail)
+
+
+def _is_starting(state: PodState, wait_from_events: Wait | None = None) -> bool:
+    return state.wait is not None and (state.wait.reason is WaitReason.STARTING or state.wait == wait_from_events)
 
 
 class _ReadPod(Call):
