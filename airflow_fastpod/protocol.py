@@ -65,6 +65,7 @@ class PodState(_Value, frozen=True):
     stopped: bool = False  # no container of the pod runs, or will
     restarts: bool = False  # the kubelet will start the task's container again
     has_run: bool = False  # the task's container has been started
+    is_warm: bool = False
 
     @property
     def ended(self) -> bool:
@@ -84,6 +85,37 @@ class ListedPod(_Value, frozen=True):
     state: PodState
 
 
+class WarmPodConfig(_Value, frozen=True):
+    """A task's pod without the task. All tasks whose pods have the same key can use the same idle pods."""
+
+    key: str
+    namespace: str
+    pod: bytes  # JSON, without the name, the task's labels and annotations, and the worker's arguments
+    container: int  # the position of the task's container
+    has_init_containers: bool
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __repr__(self) -> str:
+        return f"WarmPodConfig({self.key})"
+
+
+class WarmRequest(_Value, frozen=True):
+    config: WarmPodConfig
+    dag_id: str
+    created_after: float
+
+
+class WarmOptions(_Value, frozen=True):
+    """The `[fastpod]` options of these names."""
+
+    warm_pods: int = 0
+    warm_pod_max_tasks: int = 1
+    warm_pod_lifetime: float = 600
+    warm_pod_imports: tuple[str, ...] = ()
+
+
 class Timeouts(_Value, frozen=True):
     """Every length of time that is not an option, in seconds."""
 
@@ -97,6 +129,7 @@ class Timeouts(_Value, frozen=True):
     termination_slack: float = 60  # counted from the end of the pod's own grace period
     stale_running: float = 30  # a worker outlives its task for a while, to upload logs
     token_margin: float = 30  # for the pod to be placed and Python to start
+    warm_start: float = 5  # until a task that its warm pod has not started gets a cold one as well
     relaunch_backoff: float = 1
     wait_report: float = 30  # until an ordinary wait gets an audit entry
     quota_starvation: float = 30  # until room is reserved for a pod that smaller ones keep overtaking
@@ -124,6 +157,7 @@ class Configure(_Message, frozen=True):
     watch_seconds: int | None = None
     tcp_keepalive: tuple[int, int, int] | None = None  # idle, interval, count
     timeouts: Timeouts = Timeouts()
+    warm: WarmOptions = WarmOptions()
 
 
 class Connect(_Message, frozen=True):
@@ -172,9 +206,14 @@ class Create(_Message, frozen=True):
     priority: int
     is_worker: bool = True
     maybe_exists: bool = False
+    warm: WarmRequest | None = None  # claim a warm pod instead, if there is one
 
     def __repr__(self) -> str:
         return f"Create({self.launch}, {self.namespace}/{self.name})"
+
+
+class SetDefaultWarmPod(_Message, frozen=True):
+    config: WarmPodConfig | None
 
 
 class Cancel(_Message, frozen=True):
@@ -188,6 +227,7 @@ class PodAction(Enum):
 
     ADOPT = "adopt"
     SAVE_OUTPUT = "read the output of"
+    REUSE = "reuse"
     STOP = "stop"
     MARK_DONE = "label as done"
     MARK_REPLACED = "label as replaced"  # takes it out of the selector by which stock finds a try's live log
@@ -296,7 +336,18 @@ class LauncherMetrics(_Message, frozen=True):
 
 
 Command = (
-    Configure | Connect | LaunchPermit | LimitPods | Create | Cancel | ChangePod | SweepPod | ListPods | Resync | Stop
+    Configure
+    | Connect
+    | LaunchPermit
+    | LimitPods
+    | Create
+    | SetDefaultWarmPod
+    | Cancel
+    | ChangePod
+    | SweepPod
+    | ListPods
+    | Resync
+    | Stop
 )
 LaunchReport = PodSeen | PodGone | CreateHeld | CreateEnded | ChangeEnded
 Report = LaunchReport | PodsListed | Unauthorized | LogWarning | LauncherMetrics

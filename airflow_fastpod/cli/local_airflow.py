@@ -26,7 +26,8 @@ from airflow_fastpod.scheduler.log import Log
 from airflow_fastpod.scheduler.settings import Settings
 from airflow_fastpod.scheduler.workloads import Workloads
 from airflow_fastpod.warm import pods as warm_pods
-from airflow_fastpod.warm.pods import StartsCold, WarmPodConfig
+from airflow_fastpod.warm.pods import StartsCold
+from airflow_fastpod.protocol import WarmPodConfig
 
 
 class DagTask(NamedTuple):

@@ -14,8 +14,9 @@ from packaging.version import Version
 from airflow_fastpod.cli.findings import Finding
 from airflow_fastpod.numa.resources import PodResources
 from airflow_fastpod.options import BOOLEANS, Options
+from airflow_fastpod.protocol import WarmPodConfig
 from airflow_fastpod.quantities import describe
-from airflow_fastpod.warm.pods import StartsCold, WarmPodConfig, Wire, idle_pod
+from airflow_fastpod.warm.pods import StartsCold, Wire, idle_pod
 
 _SUBJECT = "warm pods"
 _NEW_INTERPRETER = "execute_tasks_new_python_interpreter"

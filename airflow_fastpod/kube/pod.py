@@ -11,8 +11,9 @@ from msgspec import Raw, Struct, field
 
 from airflow_fastpod import labels
 from airflow_fastpod.protocol import PodRef, TaskName
+from airflow_fastpod.warm.agent import WORKER_MODULE
+from airflow_fastpod.warm.keys import CONFIG_LABEL
 
-WORKER_MODULE = "airflow.sdk.execution_time.execute_workload"
 # The workload is JSON inside a JSON string, and a hook may have wrapped that in a shell command.
 _TASK_INSTANCE_ID = re.compile(rb'"ti\\*":\s*\{[^{}]*?"id\\*":\s*\\*"([0-9a-f-]{36})')
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -118,6 +119,10 @@ class Pod(_View):
     @property
     def shape(self) -> str:
         return self.metadata.annotations.get(labels.SHAPE_ANNOTATION, "")
+
+    @property
+    def is_warm(self) -> bool:
+        return CONFIG_LABEL in self.metadata.labels
 
     @property
     def task(self) -> TaskName | None:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from airflow_fastpod.kube.pod import ContainerStatus, Pod, StateDetails
-from airflow_fastpod.protocol import ListedPod, Phase, PodState
+from airflow_fastpod.protocol import ListedPod, Phase, PodState, TaskName
 from airflow_fastpod.redaction import redact
 from airflow_fastpod.waits import Wait, WaitReason
+from airflow_fastpod.warm.agent import EXIT_NOT_REUSABLE
 
 _ORDINARY_WAITS = ("", "ContainerCreating", "PodInitializing")
 _PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName", "ImageInspectError")
 _NEVER_STARTED = ("StartError", "ContainerCannotRun", "ContainerStatusUnknown")
+_NO_TASK = TaskName("", "", "", 0, -1)
 _LONGEST_CONTAINER_MESSAGE = 500
 
 
@@ -21,11 +23,12 @@ def pod_state(pod: Pod) -> PodState:
     ended = task.first_exit
     disruption = _disruption(pod)
     container, reason, detail, wait = name, "", disruption, None
+    clean_exits = (0, EXIT_NOT_REUSABLE) if pod.is_warm else (0,)
     # An exit code of 0 proves little: the worker survives the death of the task's own process.
     if (
         status.reason == "ProviderFailed"
         or (status.phase == "Failed" and (status.reason or not ended))
-        or (ended and (ended.exit_code or ended.reason == "OOMKilled" or disruption))
+        or (ended and (ended.exit_code not in clean_exits or ended.reason == "OOMKilled" or disruption))
     ):
         phase = Phase.FAILED
         container, reason, detail = _failure(pod, task, disruption)
@@ -48,12 +51,13 @@ def pod_state(pod: Pod) -> PodState:
         stopped=status.phase in ("Succeeded", "Failed"),
         restarts=bool(ended) and pod.spec.restart_policy != "Never",
         has_run=phase is Phase.RUNNING or bool(ended and ended.reason not in _NEVER_STARTED),
+        is_warm=pod.is_warm,
     )
 
 
 def listed_pod(pod: Pod) -> ListedPod | None:
     """Return what adoption and the sweep need of a pod, or None if no executor made it."""
-    task, created = pod.task, pod.metadata.creation_timestamp
+    task, created = pod.task or (_NO_TASK if pod.is_warm else None), pod.metadata.creation_timestamp
     if task is None or created is None:
         return None
     exits = [each.state.terminated for each in (*pod.status.init_container_statuses, *pod.status.container_statuses)]

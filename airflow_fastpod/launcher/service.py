@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from typing import TYPE_CHECKING
 
 from airflow_fastpod import protocol
 from airflow_fastpod.kube.client import ApiClient
@@ -17,6 +18,9 @@ from airflow_fastpod.launcher.list_pods import list_pods
 from airflow_fastpod.launcher.reporter import Reporter
 from airflow_fastpod.launcher.tasks import Clock, spawn
 from airflow_fastpod.launcher.work_queue import CLEAN_UP, WorkQueue
+
+if TYPE_CHECKING:
+    from airflow_fastpod.launcher.warm_pool.service import WarmService
 
 
 class Service:
@@ -39,12 +43,22 @@ class Service:
         self._tracker = tracker = PodTracker(config, client, queue, self._cache, self._skip_cache, reporter)
         self._creator = PodCreator(config, client, queue, self._cache, tracker, reporter)
         self._changer = PodChanger(config, client, queue, tracker, reporter, clock)
+        self._warm: WarmService | None = None
+        if config.warm.warm_pods:
+            # It is imported only here, because its cryptography would add to the memory of every launcher.
+            from airflow_fastpod.launcher.warm_pool import service
+
+            self._warm = service.WarmService(config, client, queue, tracker, self._creator, reporter, clock)
         self._watches: dict[tuple[str, bool], Watch] = {}
         spawn("Reading events", explain_slow_starts(client, tracker, reporter, config.timeouts.wait_report / 3))
         for namespace in config.namespaces:
             self._ensure_watch(namespace, is_worker=True)
+            if self._warm:
+                self._ensure_watch(namespace, is_worker=False)
 
     def handle(self, command: protocol.Command) -> None:
+        if self._warm and self._warm.handles(command):
+            return
         match command:
             case protocol.Create():
                 self._ensure_watch(command.namespace, is_worker=command.is_worker)
@@ -75,11 +89,15 @@ class Service:
         self._queue.wake()  # creates that wait for clean-up must go on if it has stalled
         self._creator.report_outage()
         gauges: dict[str, float] = {"skip_cache.size": len(self._skip_cache), "request_limit": int(self._queue.limit)}
+        if self._warm:
+            gauges["warm.idle_pods"] = self._warm.tick()
         heard_at = min((watch.heard_at for watch in self._watches.values()), default=self._clock())
         self._reporter.send_metrics(gauges, len(self._queue), heard_at)
 
     async def close(self, clean_up_seconds: float) -> None:
         """Create nothing more. The next scheduler sweeps the pods that are not cleaned up in time."""
+        if self._warm:
+            self._warm.close()
         self._creator.cancel_all()
         for watch in self._watches.values():
             watch.stop()

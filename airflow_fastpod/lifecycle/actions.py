@@ -55,6 +55,7 @@ class Replace(NamedTuple):
     cause: str | None
     pod: ListedPod | None = None
     delete_pod: bool = False
+    starts_cold: bool = False  # at once, and without counting against the limit on relaunches
 
 
 class ActOnPod(NamedTuple):

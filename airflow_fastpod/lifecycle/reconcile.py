@@ -27,10 +27,12 @@ from airflow_fastpod.lifecycle.actions import (
 )
 from airflow_fastpod.lifecycle.records import ACTIVE_STATES, Intent, Launch, PodRecord, Policy, Status
 from airflow_fastpod.protocol import ListedPod, Phase, PodAction
+from airflow_fastpod.warm.keys import NAME_PREFIX
 
 _WAIT = WaitUntil(math.inf)
 # The task's own code has reached these states, so nothing that happens to its pod afterwards is a failure.
 _CLEAN_STATES = ("success", "skipped", "deferred", "up_for_reschedule")
+_WARM_POLL_SECONDS = 0.01  # in effect, at every heartbeat
 _CANNOT_HEAL = ("InvalidImageName",)
 # A role is often missing for a moment while a chart is upgraded. These come to about five minutes of tries.
 _FIRST_RETRY, _LONGEST_RETRY, _MOST_REFUSALS = 1.0, 10.0, 30
@@ -104,8 +106,22 @@ def _follow(launch: Launch, policy: Policy, now: float) -> Action:
     report_at = _wait_report_time(launch, policy) if status is Status.QUEUED else math.inf
     if launch.wait and report_at <= now:
         return AuditWait(launch.wait) if task.history else Request.READ_AUDIT_LOG
+    if pod and pod.state.is_warm and (action := _follow_warm_pod(launch, pod, policy, now)):
+        return action
     times = (report_at, task.queued_deadline, math.inf if pod else task.token_deadline, math.inf)
     return WaitUntil(min(time for time in times if time > now))
+
+
+def _follow_warm_pod(launch: Launch, pod: PodRecord, policy: Policy, now: float) -> Action | None:
+    """A warm pod runs before its task does, and may run on after it, so only the task instance shows either."""
+    due = pod.changed_at + policy.timeouts.warm_start
+    may_start_cold = launch.status(policy.job) is Status.QUEUED and launch.task.workload is not None
+    if may_start_cold and launch.read_at >= due:
+        cause = f"Warm pod {pod.ref} has not started the task within {policy.timeouts.warm_start:g} s"
+        return Replace(cause, delete_pod=True, starts_cold=True)
+    if policy.reuses_pods:
+        return _read_after(launch, launch.read_at + _WARM_POLL_SECONDS, now)
+    return _read_after(launch, due, now) if may_start_cold else None
 
 
 def _adopt(launch: Launch, policy: Policy, now: float) -> Action:
@@ -121,7 +137,11 @@ def _adopt(launch: Launch, policy: Policy, now: float) -> Action:
 def _release_inactive(launch: Launch, status: Status, policy: Policy, now: float) -> Action:
     """Free the slot of a task that is no longer ours to run, though no pod has been seen to end."""
     pod, state = launch.pod, launch.task_instance.state if launch.task_instance else None
-    if pod and pod.state.phase is Phase.RUNNING:
+    if pod and pod.state.is_warm and policy.reuses_pods:
+        # After a failure the agent may be about to end, and the pod would then say why.
+        delay = 0 if state in _CLEAN_STATES else policy.timeouts.exit_grace
+        release = Release(state if status is Status.FINISHED else None)
+    elif pod and pod.state.phase is Phase.RUNNING:
         delay = policy.timeouts.stale_running
         release = Release(repair=f"Pod {pod.ref} held a slot for a task that is not ours to run")
     elif status is Status.FINISHED and state != "failed" and (pod or launch.create or launch.cancelled):
@@ -148,7 +168,8 @@ def _time_out(launch: Launch, policy: Policy, now: float) -> Action | None:
         if task.history.requeues < policy.requeues:
             return None
     last_words = launch.wait.audit_text() if launch.wait else f"Its pod {'runs' if pod else 'was not created'}."
-    return Release("failed", f"The task did not start in time. {last_words}", "QueuedTimeout", delete_pod=True)
+    earlier = f" Before that: {task.relaunch_cause}" if task.relaunch_cause else ""
+    return Release("failed", f"The task did not start in time. {last_words}{earlier}", "QueuedTimeout", delete_pod=True)
 
 
 def _wait_report_time(launch: Launch, policy: Policy) -> float:
@@ -184,7 +205,8 @@ def _end(launch: Launch, policy: Policy) -> _End | None:
     if state.wait and launch.status(policy.job) is Status.STARTED:
         # Either our view of the pod is old, or an earlier pod of the task has got there first.
         starter = launch.hostname
-        if starter != pod.ref.name and starter.rpartition("-")[0] == pod.ref.name.rpartition("-")[0] != "":
+        stem = starter.rpartition("-")[0]
+        if not launch.was_started_by(pod.ref) and stem and stem in (pod.ref.name.rpartition("-")[0], NAME_PREFIX[:-1]):
             return _End(
                 pod.changed_at, f"The task was started by pod {starter}, which has ended", "Deleted", given_up=True
             )
@@ -218,6 +240,11 @@ def _decide_outcome(launch: Launch, end: _End, policy: Policy, now: float) -> Ac
         return Release(state if status is Status.FINISHED else None, end.cause, end.reason, end.given_up)
     if launch.task.is_callback:
         return _callback_outcome(launch, end, policy)
+    if status is Status.QUEUED and launch.pod and launch.pod.state.is_warm:
+        cause = end.cause or f"Warm pod {launch.pod.ref} has ended"
+        if launch.task.workload is None:
+            return Release(None, cause, end.reason, delete_pod=True, requeue=True)
+        return Replace(cause, delete_pod=True, starts_cold=True)
     if end.cause is None and launch.pod:
         if state == "restarting":
             return Release(state)  # as stock does
@@ -247,15 +274,15 @@ def _callback_outcome(launch: Launch, end: _End, policy: Policy) -> Action:
 
 def _find_other_pod(launch: Launch, end: _End, policy: Policy, now: float) -> Action | None:
     """Hand the task over to another pod if that one has started it, as a revoked pod can before its delete lands."""
-    pod, starter = launch.pod, launch.hostname
-    if (pod and starter == pod.ref.name) or launch.task.earlier_failure:
+    pod = launch.pod
+    if (pod and launch.was_started_by(pod.ref)) or launch.task.earlier_failure:
         return None
     if launch.listed_pods is None:
         has_waited_enough = pod and not pod.is_live and now > end.since + policy.timeouts.adoption_deadline
         return None if has_waited_enough else Request.LIST_PODS
     others = (each for each in launch.listed_pods if not (pod and each.pod == pod.ref))
-    candidates = [each for each in others if each.pod.name == starter or not each.state.ended]
-    found = max(candidates, key=lambda each: (each.pod.name == starter, each.state.phase), default=None)
+    candidates = [each for each in others if launch.was_started_by(each.pod) or not each.state.ended]
+    found = max(candidates, key=lambda each: (launch.was_started_by(each.pod), each.state.phase), default=None)
     return Replace(end.cause, found, end.given_up) if found else None
 
 
@@ -279,7 +306,7 @@ def _clean_up(launch: Launch, policy: Policy, now: float) -> Action:
     pod = launch.pod
     if launch.create:
         return _WAIT if launch.cancelled else CancelCreate()
-    if pod is None or pod.gone or _is_taken(pod, policy):
+    if pod is None or pod.gone or _is_taken(pod, policy) or PodAction.REUSE in pod.done:
         return Close()
     if launch.task.is_callback and (waiting := _await_callback_result(launch, policy, now)):
         return waiting
@@ -336,6 +363,8 @@ def _clean_up_live(launch: Launch, pod: PodRecord, policy: Policy, now: float) -
         return _WAIT if pod.owner == policy.owner else Close()  # it is left for that scheduler to adopt
     if pod.state.phase is Phase.WAITING and PodAction.DELETE_UNSTARTED not in pod.done:
         return _act(launch, pod, PodAction.DELETE_UNSTARTED, policy, now)
+    if pod.state.is_warm and launch.intent is not Intent.REVOKE and not pod.is_being_adopted:
+        return _clean_up_warm(launch, pod, policy, now)
     if launch.intent in (Intent.REVOKE, Intent.NONE) or (launch.outcome and launch.outcome.delete_pod):
         if launch.read_at < pod.changed_at:
             return Request.READ_TASK_INSTANCE
@@ -348,6 +377,18 @@ def _clean_up_live(launch: Launch, pod: PodRecord, policy: Policy, now: float) -
         if not may_run_it:
             return _act(launch, pod, PodAction.DELETE, policy, now)
     return _act(launch, pod, PodAction.ADOPT, policy, now) if pod.is_being_adopted else _WAIT
+
+
+def _clean_up_warm(launch: Launch, pod: PodRecord, policy: Policy, now: float) -> Action:
+    """Return a running warm pod to the pool. One that the pool does not take ends by itself, as a cold one does."""
+    if launch.outcome and launch.outcome.delete_pod:
+        # It was too slow, but may start the task yet. Airflow lets only the first pod do so.
+        if launch.task_instance and launch.task_instance.state in ACTIVE_STATES:
+            return _read_after(launch, launch.read_at + policy.timeouts.task_recheck, now) or _WAIT
+        return _act(launch, pod, PodAction.DELETE, policy, now)
+    if policy.reuses_pods and launch.outcome and PodAction.REUSE not in pod.refusals:
+        return _act(launch, pod, PodAction.REUSE, policy, now)
+    return _WAIT
 
 
 def _may_get_successor(launch: Launch) -> bool:

@@ -31,6 +31,7 @@ class Policy:
     fatal_waiting_reasons: frozenset[str] = frozenset()
     queued_timeout: float = 600  # after which Airflow queues a task again
     requeues: int = 2  # how often it does so, before it fails the task and skips its retries
+    reuses_pods: bool = False
     raises_memory: bool = False
     reports_running_callbacks: bool = False  # from Airflow 3.4 the worker does, and fails if we have
     timeouts: Timeouts = field(default_factory=Timeouts)
@@ -108,6 +109,8 @@ class Task:
     history: AuditHistory | None = None
     reported_running: bool = False
     relaunches: int = 0
+    relaunch_cause: str | None = None
+    starts_cold: bool = False  # a warm pod has failed to start it
     earlier_failure: str | None = None  # why our own pod ended, if we then found the task in another
 
 
@@ -165,6 +168,10 @@ class Launch:
     def hostname(self) -> str:
         """The host that has started the task. By default this is the name of its pod."""
         return ((self.task_instance and self.task_instance.hostname) or "").partition(".")[0]
+
+    def was_started_by(self, pod: PodRef) -> bool:
+        # The kubelet cuts a host name to 63 characters.
+        return self.hostname == pod.name[:63].rstrip("-.").partition(".")[0]
 
     @property
     def needs_recheck(self) -> bool:

@@ -137,7 +137,7 @@ class Store:
 
     def record_report(self, report: protocol.LaunchReport, now: float) -> None:
         if isinstance(report, protocol.PodSeen):
-            launch = self._by_uid.get(report.pod.uid) or self._launch_of_new_pod(report, now)
+            launch = self._launch_of(report, now)
         elif isinstance(report, protocol.PodGone | protocol.ChangeEnded):
             launch = self._by_uid.get(report.uid)
         else:
@@ -252,7 +252,12 @@ class Store:
             self._attach_pod(successor, successor.pod)
             self._record_state(successor, successor.pod, found.state, now)
             return
-        task.relaunches += 1
+        if action.starts_cold:
+            task.starts_cold = True
+            self.audit(launch, "pod relaunched", f"{action.cause}. The task had not started, so it gets a cold pod.")
+            self._open(task, now)
+            return
+        task.relaunches, task.relaunch_cause = task.relaunches + 1, action.cause
         text = f"{action.cause}. The task had not started, so it gets pod number {task.relaunches + 1}."
         self.audit(launch, "pod relaunched", text)
         # A node that has turned a pod away is likely to be chosen again, so give it time.
@@ -281,9 +286,12 @@ class Store:
         self._dirty[launch] = None
         return launch
 
-    def _launch_of_new_pod(self, seen: protocol.PodSeen, now: float) -> Launch | None:
+    def _launch_of(self, seen: protocol.PodSeen, now: float) -> Launch | None:
+        """Return the launch that a pod serves. If the pod is new, or is a warm pod with a new task, attach it."""
         launch = self.launches.get(seen.launch)
         if launch is None or launch.pod or not (launch.create or launch.cancelled):
+            if known := self._by_uid.get(seen.pod.uid):
+                return known
             # A create has landed long after it timed out, or a restored etcd has brought a pod back.
             if seen.owner != self.policy.owner or seen.state.deletion_grace is not None:
                 return None

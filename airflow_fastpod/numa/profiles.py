@@ -38,9 +38,10 @@ def read_request(executor_config: Mapping[str, Any]) -> NumaRequest:
         return None
     if not isinstance(settings, Mapping):
         raise PodBuildError('executor_config["fastpod"] must be a dict, such as {"numa": True}.')
-    for name in settings.keys() - {"numa"}:
+    for name in settings.keys() - {"numa", "warm"}:
         raise PodBuildError(
-            f'executor_config["fastpod"] has no setting {name!r}. Allowed: numa.{suggest(str(name), ["numa"])}'
+            f'executor_config["fastpod"] has no setting {name!r}. Allowed: numa, warm.'
+            + suggest(str(name), ["numa", "warm"])
         )
     if (request := settings.get("numa")) is None:
         return None

@@ -9,11 +9,12 @@ import msgspec
 
 from airflow_fastpod import compat, labels
 from airflow_fastpod.errors import PodBuildError
-from airflow_fastpod.kube.pod import WORKER_MODULE
 from airflow_fastpod.pods.identity import Identity
 from airflow_fastpod.pods.models import Wire
 from airflow_fastpod.pods.shape import is_placed_alone, shape_of
-from airflow_fastpod.protocol import TaskName
+from airflow_fastpod.protocol import TaskName, WarmPodConfig
+from airflow_fastpod.warm.agent import WORKER_MODULE
+from airflow_fastpod.warm.pods import StartsCold, pod_config
 
 _MOST_BYTES = 3 * 1024 * 1024  # the API server's own limit
 # This stands where each task's name and arguments go. It is random, so that no user's text can be taken for it.
@@ -31,6 +32,7 @@ class BuiltPod(NamedTuple):
     labels_digest: int  # equal for pods that a webhook's selector cannot tell apart, except by their task
     placed_alone: bool
     audit_entries: dict[str, str]  # by event
+    warm: WarmPodConfig | StartsCold | None  # None if warm pods are off
 
     @property
     def warning(self) -> str:
@@ -46,12 +48,20 @@ class PodBody:
             labels.SHAPE_ANNOTATION: self._shape,
             labels.CONTAINER_ANNOTATION: _task_container(pod),
         }
+        self._warm: WarmPodConfig | StartsCold | None = None
         own_labels = (self._metadata.get("labels") or {}).items()
         self._labels_digest = hash(repr([label for label in own_labels if label[0] not in _TASK_LABELS]))
         rest = b"," + encode_json({key: part for key, part in pod.items() if key != "metadata"})[1:]
         self._before_args, self._gap, self._after_args = rest.partition(encode_json([_GAP]))
         if len(rest) > _MOST_BYTES:
             raise PodBuildError("The pod is larger than the 3 MiB that the API server accepts.")
+
+    def consider_warm_start(self, pod: Wire, identity: Identity, *, is_allowed: bool) -> None:
+        """Work out which warm pods can stand in for `pod`, which this body was made from with `identity`."""
+        annotations = {**(self._metadata.get("annotations") or {}), **self._own_annotations}
+        annotated = {**pod, "metadata": {**self._metadata, "annotations": annotations}}
+        opted_out = StartsCold("opted_out", 'Its executor_config has {"fastpod": {"warm": False}}.')
+        self._warm = pod_config(annotated, identity.name, identity.args) if is_allowed else opted_out
 
     def fill_in(self, identity: Identity, launch: str, owner: str) -> BuiltPod:
         metadata = dict(self._metadata)
@@ -72,7 +82,7 @@ class PodBody:
             annotations[labels.TASK_INSTANCE_ANNOTATION] = identity.workload_id
         args = encode_json(identity.args) if self._gap else b""
         body = b"".join((b'{"metadata":', encode_json(metadata), self._before_args, args, self._after_args))
-        facts = self._shape, self._labels_digest, self._placed_alone, self._audit_entries
+        facts = self._shape, self._labels_digest, self._placed_alone, self._audit_entries, self._warm
         return BuiltPod(metadata["namespace"], metadata["name"], body, *facts)
 
 

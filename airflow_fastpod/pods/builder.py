@@ -15,7 +15,7 @@ from kubernetes.client import V1Container, V1EnvVar, V1ObjectMeta, V1Pod, V1PodS
 from airflow_fastpod.errors import PodBuildError
 from airflow_fastpod.labels import WORKER_LABEL
 from airflow_fastpod.numa import profiles
-from airflow_fastpod.options import Options
+from airflow_fastpod.options import BOOLEANS, Options
 from airflow_fastpod.pods import stock
 from airflow_fastpod.pods.body import PLACEHOLDER, BuiltPod, PodBody, encode_json
 from airflow_fastpod.pods.identity import Identity, fix_labels
@@ -48,6 +48,7 @@ class PodConfig(NamedTuple):
     image: str | None = None
     override: V1Pod | None = None
     numa: profiles.NumaRequest = None
+    allows_warm: bool = True
     oom_kills: tuple[str, ...] = ()  # a container's name for each earlier try in which it ran out of memory
 
     @classmethod
@@ -66,7 +67,15 @@ class PodConfig(NamedTuple):
         if template_file and not isinstance(template_file, str | os.PathLike):
             raise PodBuildError('executor_config["pod_template_file"] must be the path of a file.')
         path = os.fspath(template_file) if template_file else None
-        return cls(path, image, override, profiles.read_request(executor_config))
+        return cls(path, image, override, profiles.read_request(executor_config), _allows_warm(executor_config))
+
+
+def _allows_warm(executor_config: Mapping[str, Any]) -> bool:
+    given = (executor_config.get("fastpod") or {}).get("warm")
+    allowed = given is None or BOOLEANS.get(str(given).strip().lower())
+    if allowed is None:
+        raise PodBuildError(f'executor_config["fastpod"]["warm"] cannot be {str(given)[:80]!r}. Allowed: True, False.')
+    return allowed
 
 
 class PodBuilder:
@@ -105,17 +114,18 @@ class PodBuilder:
             pod = stock.construct(clone(template.pod), config.override, identity, self.defaults.namespace, image)
             fix_labels(pod.metadata.labels)
         self._run_hook(pod)
+        body = self._finish(to_wire(pod), config, identity)
         # The pod has its identity already, and what the hook made of it stands.
-        return self._finish(to_wire(pod), config).fill_in(identity._replace(labels={}, annotations={}), launch, owner)
+        return body.fill_in(identity._replace(labels={}, annotations={}), launch, owner)
 
     def _shared_body(self, template: Template, config: PodConfig, image: str | None) -> PodBody:
         override = to_wire(config.override)
-        key = (template, image, config.numa, config.oom_kills, encode_json(override))
+        key = (template, image, config.numa, config.allows_warm, config.oom_kills, encode_json(override))
         body = self._bodies.get(key)
         if body is None:
             # No user code sees this pod, so it can share the template's parts.
             pod = self._merge(template.pod, config.override, PLACEHOLDER, image)
-            body = self._bodies[key] = self._finish(to_wire(pod, template.wire_forms), config, override)
+            body = self._bodies[key] = self._finish(to_wire(pod, template.wire_forms), config, PLACEHOLDER, override)
         return body
 
     def _merge(self, template: V1Pod, override: V1Pod | None, identity: Identity, image: str | None) -> V1Pod:
@@ -143,7 +153,7 @@ class PodBuilder:
                 f"pod_mutation_hook failed in {frame.filename}, line {frame.lineno}: {explain(error, to_wire(pod))}"
             ) from None
 
-    def _finish(self, pod: Wire, config: PodConfig, override: Wire | None = None) -> PodBody:
+    def _finish(self, pod: Wire, config: PodConfig, identity: Identity, override: Wire | None = None) -> PodBody:
         drop_server_fields(pod)
         namespace = pod.get("metadata", {}).get("namespace")
         watched = self.defaults.watched_namespaces
@@ -162,4 +172,7 @@ class PodBuilder:
             "pod memory raised": raise_memory(pod, config.oom_kills, self.options) if config.oom_kills else "",
             "pod not pinned": profiles.apply_profile(pod, config.numa, self.options),
         }
-        return PodBody(pod, {event: text for event, text in audit_entries.items() if text}, override)
+        body = PodBody(pod, {event: text for event, text in audit_entries.items() if text}, override)
+        if self.options.warm_pods:
+            body.consider_warm_start(pod, identity, is_allowed=config.allows_warm)
+        return body

@@ -13,9 +13,10 @@ from typing import Any
 from airflow import settings
 from airflow.jobs.job import Job
 from airflow.models import taskinstance
+from airflow.models.dag_version import DagVersion
 from airflow.models.log import Log
 from airflow.models.pool import Pool
-from sqlalchemy import Text, any_, bindparam, cast, select, update
+from sqlalchemy import Text, any_, bindparam, cast, func, select, update
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.exc import DBAPIError
 
@@ -31,6 +32,7 @@ _REQUEUE_EVENT = "stuck in queued reschedule"
 _tasks: Any = taskinstance.TaskInstance.__table__
 _jobs: Any = Job.__table__
 _pools: Any = Pool.__table__
+_versions: Any = DagVersion.__table__
 _log: Any = Log.__table__
 _past_tries: Any = compat.past_tries_table()
 _callbacks: Any = compat.callback_table()
@@ -138,6 +140,11 @@ class Database:
         self._execute(change.where(_callbacks.c.state == "queued").values(state="pending"))
         cause = "The callback's scheduler died, and left no pod for it"
         self._execute(change.where(_callbacks.c.state == "running").values(state="failed", output=cause))
+
+    def dag_changed_at(self, dag_id: str) -> float:
+        """Return when the DAG's latest version was written, in seconds since the epoch."""
+        ((changed_at,),) = self._execute(select(func.max(_versions.c.last_updated)).where(_versions.c.dag_id == dag_id))
+        return float(changed_at.timestamp()) if changed_at else 0
 
     def default_pool_slots(self) -> int | None:
         rows = self._execute(select(_pools.c.slots).where(_pools.c.pool == Pool.DEFAULT_POOL_NAME))

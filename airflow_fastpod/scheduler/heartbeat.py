@@ -10,6 +10,8 @@ import math
 import time
 from typing import Any
 
+from msgspec.structs import replace
+
 from airflow_fastpod import compat, protocol
 from airflow_fastpod.errors import PodBuildError
 from airflow_fastpod.lifecycle.actions import Action, Request
@@ -25,6 +27,7 @@ from airflow_fastpod.scheduler.pod_search import PodSearch
 from airflow_fastpod.scheduler.settings import Settings
 from airflow_fastpod.scheduler.supervisor import Supervisor
 from airflow_fastpod.scheduler.sweep import Sweeper
+from airflow_fastpod.scheduler.warm_pods import WarmPods
 from airflow_fastpod.scheduler.workloads import Workloads
 
 # Only the immutable path or a slow hook can take this long. The rest is built in the next heartbeat.
@@ -56,6 +59,7 @@ class Heartbeat:
         self.workloads = Workloads(executor, settings, log)
         if fault := self.workloads.check_template():
             log.warn(fault)
+        self._warm = WarmPods(self.workloads.builder, self.database, log) if settings.options.warm_pods else None
         self.launcher = Supervisor(settings.launcher, credentials, log)
 
     def run(self) -> None:
@@ -134,6 +138,8 @@ class Heartbeat:
             self._search.send_again()
             self._recheck_at, self._pod_limit = -math.inf, 0
             self._limit_pods()
+            if self._warm:
+                self._warm.send_again()
             self.metrics.count("launcher_restarts")
 
     def _record_reports(self, reports: list[protocol.Report]) -> None:
@@ -202,6 +208,8 @@ class Heartbeat:
             self.store.commands.append(protocol.LimitPods(limit))
 
     def _build_pods(self) -> None:
+        if self._warm:
+            self.store.commands += self._warm.check_template()
         launches = self.store.requesting(Request.CREATE_POD)
         if not launches:
             return
@@ -220,13 +228,18 @@ class Heartbeat:
 
     def _build_pod(self, launch: Launch, now: float) -> None:
         try:
-            create, audit_entries = self.workloads.create_command(launch.task, launch.id)
+            create, pod = self.workloads.create_command(launch.task, launch.id)
         except Exception as error:
             self.store.record_refusal(launch, str(error) if isinstance(error, PodBuildError) else explain(error), now)
             return
+        if self._warm and not (launch.task.is_callback or launch.task.starts_cold):
+            if isinstance(pod.warm, protocol.WarmPodConfig):
+                create = replace(create, warm=self._warm.request(launch.task, pod.warm))
+            elif pod.warm:
+                self.metrics.count_warm_misses(pod.warm.reason)
         self.store.record_create(launch, create, now)
         if not launch.task.relaunches:
-            for event, text in audit_entries.items():
+            for event, text in pod.audit_entries.items():
                 self.store.audit(launch, event, text)
 
     def _send_gauges(self) -> None:

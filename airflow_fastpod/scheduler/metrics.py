@@ -16,7 +16,9 @@ from airflow_fastpod.protocol import LauncherMetrics
 from airflow_fastpod.redaction import explain
 from airflow_fastpod.scheduler.log import Log
 from airflow_fastpod.tagged_metrics import TaggedMetrics, backend_keeps_tags
+from airflow_fastpod.waits import WaitReason
 
+_SCHEDULING_SECONDS = 10  # a busy kube-scheduler may take this long to look at a pod
 _STOCK_NAMES = {"POST": "pod_creation", "DELETE": "pod_deletion", "PATCH": "pod_patching"}
 # A tag must have few values, and a kubelet's plug-ins can make up any reason.
 _FAILURE_CAUSES = frozenset(
@@ -82,6 +84,9 @@ class Metrics:
     def count(self, name: str, amount: int = 1) -> None:
         self._stats.incr(f"fastpod.{name}", amount, tags=self._tags)
 
+    def count_warm_misses(self, reason: str, amount: int = 1) -> None:
+        self._tagged.count("warm.misses", reason, amount=amount)
+
     def record_adoption(self, seconds: float) -> None:
         self._stats.timing(
             "kubernetes_executor.adopt_task_instances.duration", timedelta(seconds=seconds), tags=self._tags
@@ -100,7 +105,12 @@ class Metrics:
         for (name, label), amount in statuses.items():
             self._stats.incr(f"{name}_status", amount, tags={"status": label, **self._tags})
         for name, amount in report.counters.items():
-            self.count(name, amount)
+            if name.startswith("warm.misses:"):
+                self.count_warm_misses(name.partition(":")[2], amount)
+            else:
+                self.count(name, amount)
+        if (idle_pods := report.gauges.pop("warm.idle_pods", None)) is not None:
+            self._tagged.gauge("warm.idle_pods", idle_pods)
         for name, value in report.gauges.items():
             self._stats.gauge(f"fastpod.{name}", value, tags=self._tags)
         self._watch_heard_at, self._queue_depth = report.watch_heard_at, report.queue_depth
@@ -113,7 +123,7 @@ class Metrics:
                 self._tagged.count("failures", release.reason if release.reason in _FAILURE_CAUSES else "Other")
 
     def record_launches(self, store: Store, now: float) -> None:
-        """Send the gauges, if they are due. A task that is between two of Airflow's requeues still counts as waiting."""
+        """Send the gauges, if they are due. A task that Airflow is queueing again still counts as waiting."""
         if now < self._gauges_due:
             return
         self._gauges_due = now + min(max(len(store.slots) / 1000, 0.5), 10)  # each time costs a pass over all tasks
@@ -125,7 +135,10 @@ class Metrics:
                 counts["running", "", pod.ref.namespace] += 1
                 continue
             state = "starting" if pod and pod.state.node else "waiting"
-            counts[(state, wait.reason.value, wait.namespace) if wait else (state, "launching", "")] += 1
+            reason = wait.reason if wait else WaitReason.LAUNCHING
+            if reason is WaitReason.NO_SCHEDULER and now - launch.wait_since < _SCHEDULING_SECONDS:
+                reason = WaitReason.LAUNCHING
+            counts[state, reason.value, wait.namespace if wait else ""] += 1
             waiting.append(launch.task.waiting_since)
             if pod is None and launch.wait_is_lasting:
                 held.append(launch.task.waiting_since)

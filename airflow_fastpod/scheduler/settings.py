@@ -20,7 +20,7 @@ from airflow_fastpod.kube.pod_state import same_waiting_reason
 from airflow_fastpod.lifecycle.records import Policy
 from airflow_fastpod.options import SECTION, Options, unknown_option_warnings
 from airflow_fastpod.pods.builder import Defaults
-from airflow_fastpod.protocol import Configure, Timeouts
+from airflow_fastpod.protocol import Configure, Timeouts, WarmOptions
 from airflow_fastpod.redaction import explain
 
 _STOCK = "kubernetes_executor"
@@ -77,6 +77,7 @@ class Settings:
                 fatal_waiting_reasons=frozenset(map(same_waiting_reason, fatal_reasons)),
                 queued_timeout=global_conf.getfloat("scheduler", "task_queued_timeout"),
                 reports_running_callbacks=not compat.WORKER_MARKS_CALLBACKS_RUNNING,
+                reuses_pods=options.warm_pods > 0 and options.warm_pod_max_tasks > 1,
                 raises_memory=options.oom_retry_memory_factor > 1,
                 requeues=global_conf.getint("scheduler", "num_stuck_in_queued_retries", fallback=2),
                 timeouts=timeouts,
@@ -94,6 +95,7 @@ class Settings:
                 delete_options=_delete_options(kube.delete_option_kwargs),
                 headers={str(name): str(value) for name, value in (request_args.get("_headers") or {}).items()},
                 watch_seconds=int(request_args.get("timeout_seconds") or 0) or None,
+                warm=WarmOptions(**{name: getattr(options, name) for name in WarmOptions.__struct_fields__}),
                 tcp_keepalive=_tcp_keepalive(),
                 timeouts=timeouts,
             ),

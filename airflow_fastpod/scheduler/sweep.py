@@ -6,7 +6,7 @@ import math
 import time
 from typing import Any
 
-from airflow_fastpod.labels import DONE_LABEL, WORKER_LABEL
+from airflow_fastpod.labels import DONE_LABEL, OWNER_LABEL, WORKER_LABEL
 from airflow_fastpod.lifecycle.records import Policy
 from airflow_fastpod.lifecycle.store import Store
 from airflow_fastpod.protocol import ListedPod, Phase, PodAction, SweepPod
@@ -14,6 +14,7 @@ from airflow_fastpod.scheduler.database import Database
 from airflow_fastpod.scheduler.orphaned_callbacks import OrphanedCallbacks
 from airflow_fastpod.scheduler.pod_search import WORKERS, PodSearch
 from airflow_fastpod.scheduler.settings import Settings
+from airflow_fastpod.warm.keys import CONFIG_LABEL
 
 _PODS_PER_HEARTBEAT = 1000
 _LONGEST_RETENTION_CHECK = 300
@@ -42,6 +43,9 @@ class Sweeper:
             self._due = math.inf
             selector = f"{WORKERS},{WORKER_LABEL}!={self._store.policy.owner}"
             self._search.list_pods(selector, self._end_round, only_ended=True)
+            if self._settings.options.warm_pods:
+                idle = f"{CONFIG_LABEL},{OWNER_LABEL},{OWNER_LABEL}!={self._store.policy.owner}"
+                self._search.list_pods(idle, self._sweep_idle_pods)
             self._callbacks.check()
         if self._expired:
             batch, self._expired = self._expired[:_PODS_PER_HEARTBEAT], self._expired[_PODS_PER_HEARTBEAT:]
@@ -49,6 +53,10 @@ class Sweeper:
         elif time.monotonic() >= self._retention_due:
             self._retention_due = math.inf
             self._search.list_pods(f"{DONE_LABEL}=True", self._find_expired, only_ended=True)
+
+    def _sweep_idle_pods(self, pods: list[ListedPod]) -> None:
+        dead = self._database.dead_schedulers({pod.owner for pod in pods}, self._settings.job_silence)
+        self._store.commands += (SweepPod(pod, PodAction.DELETE) for pod in pods if pod.owner in dead)
 
     def _find_expired(self, kept: list[ListedPod]) -> None:
         self._retention_due = time.monotonic() + min(max(self._retention / 4, 1), _LONGEST_RETENTION_CHECK)

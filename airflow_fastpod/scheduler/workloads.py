@@ -14,6 +14,7 @@ from airflow_fastpod import compat
 from airflow_fastpod.errors import TemplateError
 from airflow_fastpod.lifecycle.records import Task
 from airflow_fastpod.pods import self_check
+from airflow_fastpod.pods.body import BuiltPod
 from airflow_fastpod.pods.builder import PodBuilder, PodConfig
 from airflow_fastpod.pods.identity import callback_identity, callback_name, identify, task_name
 from airflow_fastpod.pods.templates import TemplateCache
@@ -73,8 +74,8 @@ class Workloads:
             self._coordinators[queue] = compat.coordinator_choice(self._executor, queue)
         return PodConfig.read(executor_config, self._coordinators[queue])
 
-    def create_command(self, task: Task, launch: str) -> tuple[Create, dict[str, str]]:
-        """Return the command, and any entries for the task's audit log. Raises PodBuildError."""
+    def create_command(self, task: Task, launch: str) -> tuple[Create, BuiltPod]:
+        """Return the command, and the pod that it creates. Raises PodBuildError."""
         owner = self._settings.policy.owner
         if isinstance(task.workload, _TaskRequest):
             workload, queue, executor_config = task.workload
@@ -103,7 +104,7 @@ class Workloads:
             priority=task.priority,
             is_worker=not task.is_callback,
         )
-        return create, pod.audit_entries
+        return create, pod
 
     def _token_deadline(self, token: str) -> float:
         """Return when it becomes pointless to create a pod, because the token would expire before the task starts."""

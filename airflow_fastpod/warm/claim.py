@@ -22,6 +22,7 @@ from airflow_fastpod.warm.keys import (
     SAFE_TO_EVICT,
     TASK_ANNOTATIONS,
     TASK_LABELS,
+    USED_ANNOTATION,
 )
 
 CONTENT_TYPE = "application/json-patch+json"
@@ -69,7 +70,8 @@ def claim_patch(
 def release_patch(uid: str, owner: str, launch: str) -> bytes:
     """Make a pod idle again whose task instance has finished."""
     idle = {CLAIM_ANNOTATION: "", SAFE_TO_EVICT: "true"}
-    return _patch(_tests_of_launch(uid, owner, launch), {OWNER_LABEL: owner}, idle)
+    first = [*_tests_of_launch(uid, owner, launch), _add("annotations", USED_ANNOTATION, "true")]
+    return _patch(first, {OWNER_LABEL: owner}, idle)
 
 
 def retire_patch(uid: str, owner: str) -> bytes:

@@ -2,10 +2,13 @@
 
 from airflow_fastpod.labels import EXECUTOR_LABEL, LAUNCH_ANNOTATION, OUR_PREFIX, TASK_INSTANCE_ANNOTATION, WORKER_LABEL
 
+NAME_PREFIX = "airflow-warm-"
 # The key of the pod's configuration. A warm pod keeps it when it is claimed.
 CONFIG_LABEL = OUR_PREFIX + "warm"
 # The sealed workload. It is empty while the pod is idle.
 CLAIM_ANNOTATION = OUR_PREFIX + "claim"
+# A pod has this once it has finished a task.
+USED_ANNOTATION = OUR_PREFIX + "used"
 SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 
 # What a pod has only once it has a task.

@@ -13,11 +13,13 @@ from cryptography.fernet import Fernet
 
 from airflow_fastpod.labels import OWNER_LABEL
 from airflow_fastpod.options import Options
+from airflow_fastpod.protocol import WarmPodConfig
 from airflow_fastpod.warm import program
 from airflow_fastpod.warm.keys import (
     CLAIM_ANNOTATION,
     CONFIG_LABEL,
     EVICTION_ANNOTATIONS,
+    NAME_PREFIX,
     SAFE_TO_EVICT,
     TASK_ANNOTATIONS,
     TASK_LABELS,
@@ -44,17 +46,6 @@ class StartsCold(msgspec.Struct, frozen=True):
 
     reason: str  # one word, for a metric's tag
     explanation: str
-
-
-class WarmPodConfig(msgspec.Struct, frozen=True):
-    """A task's pod without the task. All tasks whose pods have the same key can use the same idle pods."""
-
-    key: str
-    namespace: str
-    pod: bytes  # JSON, without the name, the task's labels and annotations, and the worker's arguments
-    container: int  # the position of the task's container
-    # A container of the pod may fetch DAGs only once, so the pod must not serve a DAG version newer than itself.
-    has_init_containers: bool
 
 
 class IdlePod(NamedTuple):
@@ -94,7 +85,7 @@ def pod_config(pod: Wire, generated_name: str, worker_args: list[str]) -> WarmPo
 
 def idle_pod(config: WarmPodConfig, owner: str, options: Options) -> IdlePod:
     """A new idle pod for the scheduler whose job id is `owner`."""
-    name, secret = f"airflow-warm-{secrets.token_hex(6)}", Fernet.generate_key().decode()
+    name, secret = f"{NAME_PREFIX}{secrets.token_hex(6)}", Fernet.generate_key().decode()
     pod = msgspec.json.decode(config.pod)
     metadata, spec = pod["metadata"], pod["spec"]
     metadata["name"] = name

@@ -68,6 +68,7 @@ def test_requeue_repeats_no_entry_and_resets_no_gauge(start, same_scheduler):
     second.queue_again(task)
     second.until(lambda: second.store.held_by_quota)
     second.run_for(1)
+    rig.run_for(0.6)
     assert rig.seen.gauges["fastpod.equivalence.oldest_wait_seconds"] >= 3
     assert len(rig.sql("SELECT id FROM log WHERE event = 'pod waiting' AND run_id = %s", task.ti.run_id)) == 1
 
@@ -79,7 +80,7 @@ def test_held_tasks_leave_their_slots_to_others_and_pods_never_exceed_parallelis
     finished = rig.launch(1, asking(cpu="2"))
     held = []
     for available in (3, 3, 1):
-        held += rig.queue(3 if available == 3 else 2, asking(cpu="2"))
+        held.extend(rig.queue(3 if available == 3 else 2, asking(cpu="2")))
         rig.until(lambda: len(rig.notes("pod waiting")) == len(held))
         assert (rig.executor.slots_available, rig.executor.slots_occupied) == (available, 4 - available)
     finished += rig.launch(1, asking(cpu="0"))

@@ -42,6 +42,7 @@ TASK_FIELDS = {field.name for field in dataclasses.fields(Task)}
 QUEUED, STARTED = instance("queued"), instance("running", hostname="ours")
 REQUEUED_AND_STARTED = instance("running", queued_at=EPOCH.replace(year=2000))
 READ, CREATE, LIST = Request.READ_TASK_INSTANCE, Request.CREATE_POD, Request.LIST_PODS
+WARM = replace(RUNNING, is_warm=True)
 DONE, FAILURE = Release("success"), Release("failed", "why")
 
 
@@ -166,6 +167,17 @@ CASES = {
     "and never runs twice": (
         launch(QUEUED, pod(failed("Evicted", has_run=True, disrupted=True)), is_callback=True),
         fails("Evicted"),
+    ),
+    # Warm pods
+    "a warm pod gets a moment to start its task": (launch(QUEUED, pod(WARM)), WaitUntil(104)),
+    "which then starts cold": (launch(QUEUED, pod(WARM, 90)), Says(Replace, "not started", starts_cold=True)),
+    "as it does if the pod ends first, whatever the limit": (
+        launch(QUEUED, pod(replace(SUCCEEDED, is_warm=True)), relaunches=9),
+        Says(Replace, "has ended", starts_cold=True),
+    ),
+    "the slow pod is not deleted while it may run the task": (
+        launch(STARTED, pod(WARM), outcome=Replace("slow", delete_pod=True)),
+        WaitUntil(105),
     ),
     # Adoption
     "an adopted task looks for its pod": (launch(STARTED, workload=None), LIST),

@@ -26,6 +26,9 @@ class SkipCache:
     def __len__(self) -> int:
         return len(self._is_cleaned_up)
 
+    def __contains__(self, uid: str) -> bool:
+        return uid in self._is_cleaned_up
+
     def add(self, uid: str, *, cleaned_up: bool = False) -> None:
         if self._enabled:
             self._is_cleaned_up[uid] = cleaned_up

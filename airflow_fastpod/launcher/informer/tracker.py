@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,6 +18,8 @@ from airflow_fastpod.launcher.reporter import Reporter
 from airflow_fastpod.launcher.work_queue import Call, WorkQueue
 from airflow_fastpod.protocol import Configure, PodGone, PodRef, PodSeen, PodState
 from airflow_fastpod.waits import Wait, WaitReason
+
+_LACK_OF_ROOM = re.compile("Insufficient |Too many pods")
 
 
 @dataclass(slots=True)
@@ -41,6 +44,8 @@ class PodTracker:
     ) -> None:
         self.owner = config.owner
         self.on_new_pod: Callable[[str], None] = lambda launch: None
+        self.on_full_cluster: Callable[[], object] = lambda: None
+        self.pool_takes: Callable[[Pod], bool] = lambda pod: False
         self._launch_prefix = config.launch_prefix
         self._client = client
         self._queue = queue
@@ -52,7 +57,7 @@ class PodTracker:
     def observe(self, pod: Pod, *, missed_by_watch: bool = False) -> None:
         """Take in a pod from the watch, a list or a reply."""
         uid = pod.metadata.uid
-        if self._skip_cache.skips(uid):
+        if (pod.is_warm and self.pool_takes(pod)) or self._skip_cache.skips(uid):
             return
         tracked = self._pods.get(uid)
         if tracked is None:
@@ -72,13 +77,17 @@ class PodTracker:
         if owner == self.owner:
             tracked.adopted_from = None
         if owner not in (self.owner, tracked.adopted_from):
-            self._untrack(uid)
+            self.untrack(uid)
         elif state.stopped:
             self.forget(uid)
 
     def observe_listed(self, pod: Pod, *, missed_by_watch: bool) -> None:
         # A restored etcd brings back pods that we have cleaned up.
-        if self._skip_cache.was_cleaned_up(pod.metadata.uid) and not pod.metadata.deletion_timestamp:
+        if (
+            not pod.is_warm
+            and self._skip_cache.was_cleaned_up(pod.metadata.uid)
+            and not pod.metadata.deletion_timestamp
+        ):
             self.expect(pod.ref)
         self.observe(pod, missed_by_watch=missed_by_watch)
 
@@ -99,6 +108,8 @@ class PodTracker:
             self.observe(pod)  # its last state may hold the task's end
             if uid in self._pods:
                 self.report_gone(uid)
+        elif pod.is_warm and not pod.launch:
+            return  # a claim has taken it out of the watch on idle pods
         elif not self._skip_cache.skips(uid) and (tracked := self._pods.get(uid)):
             self._read_again(tracked, missed_by_watch=False)  # it was only relabelled, which is no outcome
 
@@ -109,7 +120,7 @@ class PodTracker:
     def forget(self, uid: str, *, cleaned_up: bool = False) -> None:
         """Stop following a pod, about which the scheduler needs no more news."""
         self._skip_cache.add(uid, cleaned_up=cleaned_up)
-        self._untrack(uid)
+        self.untrack(uid)
 
     def expect(self, pod: PodRef, *, adopted_from: str | None = None) -> None:
         """Follow a pod, and report whatever is seen of it next."""
@@ -139,6 +150,12 @@ class PodTracker:
             tracked.wait_from_events, tracked.state = wait, replace(tracked.state, wait=wait)
             self._reporter.send(PodSeen(tracked.pod, "", self.owner, "", tracked.state))
 
+    def is_live(self, uid: str) -> bool:
+        return uid in self._queue.live_pods
+
+    def has_seen(self, uid: str) -> bool:
+        return uid in self._pods or uid in self._skip_cache
+
     def is_tracking(self, uid: str) -> bool:
         return uid in self._pods
 
@@ -166,7 +183,7 @@ class PodTracker:
         if self._queue.pod_limit:
             self._queue.wake()
 
-    def _untrack(self, uid: str) -> None:
+    def untrack(self, uid: str) -> None:
         self._record_end(uid)
         if tracked := self._pods.pop(uid, None):
             self._cache.pod_ended(tracked.pod.namespace)
@@ -178,6 +195,8 @@ class PodTracker:
             tracked.shape = ""
             self._cache.unschedulable.placed_or_gone(pod.shape, tracked.pod.uid)
         elif state.wait and state.wait.reason is WaitReason.UNSCHEDULABLE and state.deletion_grace is None:
+            if not tracked.shape and _LACK_OF_ROOM.search(state.wait.detail):
+                self.on_full_cluster()
             tracked.shape = pod.shape
             self._cache.unschedulable.unschedulable(pod.shape, tracked.pod.uid, state.wait.detail)
 
