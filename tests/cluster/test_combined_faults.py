@@ -12,6 +12,7 @@ from tests.cluster.test_callbacks import (
 )
 from tests.support import kubelet
 from tests.support.fault_proxy import CUT, Delay, refusal
+from tests.support.pods import override
 from tests.support.rig import label
 from tests.support.situations import cause_of_failure, next_pod, start_task
 from tests.support.versions import needs_airflow
@@ -28,7 +29,7 @@ def test_34_last_queued_timeout_during_the_pause_before_a_relaunch(start):
     (task,) = rig.launch()
     rig.set_status(rig.pod_of(task), kubelet.rejected("OutOfcpu"))
     rig.until(lambda: rig.events, 12)
-    assert cause_of_failure(rig, task)
+    assert "OutOfcpu" in cause_of_failure(rig, task)
 
 
 def test_34_last_queued_timeout_of_a_task_that_was_adopted_during_an_outage(start, proxy):
@@ -87,6 +88,15 @@ def test_45_revoked_pod_that_started_the_task_is_killed_while_the_new_pod_is_pen
     rig.set_status(old, kubelet.failed(137, "OOMKilled"))
     rig.until(lambda: rig.events, 15)
     assert "OOMKilled" in cause_of_failure(rig, task)
+
+
+def test_45_host_name_that_the_kubelet_cut_short_fails_no_task_whose_start_is_seen_late(start):
+    name = "a" * 58 + "-12345678"
+    rig = start()
+    (task,) = rig.launch(1, override({"name": name}))
+    rig.sql("UPDATE task_instance SET state = 'running', hostname = %s WHERE id = %s", name[:63], str(task.ti.id))
+    rig.run_for(2)
+    assert (rig.slots, rig.events, len(rig.pods())) == (1, {}, 1)
 
 
 def test_47_error_that_repeats_in_airflows_part_of_the_heartbeat_stops_no_outcome(start, monkeypatch):
