@@ -19,7 +19,7 @@ from airflow_fastpod.executor import FastPodKubernetesExecutor
 from airflow_fastpod.pods.body import BuiltPod
 from airflow_fastpod.pods.builder import PodConfig
 from airflow_fastpod.pods.identity import Identity, identity_of
-from airflow_fastpod.protocol import TaskName
+from airflow_fastpod.protocol import TaskName, WarmPodConfig
 from airflow_fastpod.redaction import explain, redact
 from airflow_fastpod.scheduler.credentials import describe_connection
 from airflow_fastpod.scheduler.log import Log
@@ -27,7 +27,6 @@ from airflow_fastpod.scheduler.settings import Settings
 from airflow_fastpod.scheduler.workloads import Workloads
 from airflow_fastpod.warm import pods as warm_pods
 from airflow_fastpod.warm.pods import StartsCold
-from airflow_fastpod.protocol import WarmPodConfig
 
 
 class DagTask(NamedTuple):
