@@ -22,6 +22,7 @@ from airflow_fastpod.pods.builder import PodBuilder, PodConfig
 from airflow_fastpod.pods.identity import Identity
 from airflow_fastpod.pods.models import Wire, to_wire
 from airflow_fastpod.pods.self_check import differences
+from airflow_fastpod.pods.server_fields import drop_assigned_fields, drop_server_fields
 from airflow_fastpod.pods.surprises import override_surprises
 from airflow_fastpod.pods.validation import executor_config_warnings, invalid_names
 from airflow_fastpod.redaction import HIDDEN, explain, redact
@@ -85,10 +86,15 @@ class Comparison:
         defaults = self._builder.defaults
         try:
             template = PodGenerator.deserialize_model_file(path) if path else PodGenerator.deserialize_model_dict({})
+            # What is dropped from a saved pod has its own warnings, and stock could not create that pod at all.
+            wire = compat.sanitize(template)
+            if drop_assigned_fields(wire) + drop_server_fields(wire):
+                template = compat.model_from_wire(wire, type(template))
             image = config.image or defaults.image
             theirs = compat.sanitize(
                 stock.construct(template, config.override, identity, defaults.namespace, image, hook=True)
             )
+            drop_server_fields(theirs)
         except Exception as error:
             # Only the type is shown, because a YAML error quotes the file.
             message = f"stock cannot build this pod ({type(error).__name__}), so a rollback would fail the task"
