@@ -25,9 +25,8 @@ from airflow_fastpod.pods.self_check import differences
 from airflow_fastpod.pods.server_fields import drop_assigned_fields, drop_server_fields
 from airflow_fastpod.pods.surprises import override_surprises
 from airflow_fastpod.pods.validation import executor_config_warnings, invalid_names
-from airflow_fastpod.redaction import HIDDEN, explain, redact
-
 from airflow_fastpod.protocol import WarmPodConfig
+from airflow_fastpod.redaction import HIDDEN, explain, redact
 
 # Passwords are passed in all of these. Lists and mappings are hidden too, since they may hold any of them.
 _SECRET_PATH = re.compile(r"\.(env|args|command|annotations|httpHeaders|options|volumeAttributes)\b")
