@@ -53,7 +53,10 @@ groups:
           runbook: docs/runbooks.md#fastpodqueuebacklog
 
       - alert: FastPodPodsFailing
-        expr: increase(airflow_fastpod_failures[15m]) > 5
+        # A cause's series begins with its first failures, which increase() does not see.
+        expr: >-
+          increase(airflow_fastpod_failures[15m]) > 5
+          or (airflow_fastpod_failures > 5 unless last_over_time(airflow_fastpod_failures[1h] offset 15m))
         labels: {severity: warning}
         annotations:
           summary: Tasks fail because of their pods ({{ $labels.cause }}).

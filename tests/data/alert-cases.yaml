@@ -28,7 +28,7 @@ tests:
         values: 40x30
       - {series: 'airflow_fastpod_oldest_wait_seconds{scheduler="a"}', values: 45x30}
       - {series: 'airflow_fastpod_watch_age_seconds{scheduler="a"}', values: 60x30}
-      - {series: 'airflow_fastpod_failures{cause="oom_killed"}', values: 1x15 2x15}
+      - {series: 'airflow_fastpod_failures{cause="OOMKilled"}', values: 1x15 2x15}
       - {series: airflow_fastpod_launcher_restarts, values: 0x30}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 25m, exp_samples: []}
@@ -45,3 +45,17 @@ tests:
             exp_annotations:
               summary: No scheduler reports the executor's metrics.
               runbook: docs/runbooks.md#fastpodnometrics
+
+  - name: the first burst of a cause is noticed, and then forgotten
+    interval: 1m
+    input_series:
+      - {series: 'airflow_fastpod_failures{cause="Refused"}', values: _x4 200x30}
+    alert_rule_test:
+      - alertname: FastPodPodsFailing
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, cause: Refused}
+            exp_annotations:
+              summary: Tasks fail because of their pods (Refused).
+              runbook: docs/runbooks.md#fastpodpodsfailing
+      - {alertname: FastPodPodsFailing, eval_time: 25m, exp_alerts: []}
