@@ -39,7 +39,7 @@ def figures(results: Results) -> str:
 
 
 def pages() -> dict[Path, str]:
-    """Each page that has a generated part, as it should read."""
+    """Return each page that has a generated part, as it should read."""
     results = Results.load(DOCS / "benchmark.json")
     parts = {
         DOCS / "options.md": options_table(),

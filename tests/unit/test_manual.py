@@ -6,7 +6,11 @@ import pytest
 import yaml
 
 from airflow_fastpod import labels
+from airflow_fastpod.audit_log import POD_EVENTS
+from airflow_fastpod.commands import COMMANDS
+from airflow_fastpod.diagnosis.fixes import FIXES
 from airflow_fastpod.provider_info import EXECUTOR_PATH
+from airflow_fastpod.waits import WaitReason
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -25,6 +29,19 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_each_alert_has_a_runbook():
+    (group,) = yaml.safe_load((ROOT / "deploy" / "prometheus-alerts.yaml").read_text())["groups"]
+    alerts = {rule["alert"]: rule["annotations"]["runbook"] for rule in group["rules"]}
+    sections = re.findall(r"^## (.*)", (ROOT / "docs" / "runbooks.md").read_text(), re.MULTILINE)
+    assert alerts == {section: f"docs/runbooks.md#{section.lower()}" for section in sections}
+
+
+def test_each_reason_event_and_command_is_documented():
+    text = "".join((ROOT / "docs" / name).read_text() for name in ("troubleshooting.md", "commands.md"))
+    names = [*FIXES, *(reason.value for reason in WaitReason), *POD_EVENTS, *(command.name for command in COMMANDS)]
+    assert [name for name in names if f"`{name}`" not in text] == []
 
 
 def test_ci_runs_the_readmes_test_command():
