@@ -177,7 +177,9 @@ class Run:
     def pods(self):
         """Return the run's pods as last seen, deleted ones too."""
         return [
-            pod for pod in self._site.watch.pods() if pod["metadata"].get("labels", {}).get("run_id") == self.run_id
+            pod
+            for pod in self._site.watch.pods()
+            if pod["metadata"].get("annotations", {}).get("run_id") == self.run_id
         ]
 
     def wait_for_pod(self, condition):

@@ -47,6 +47,7 @@ def test_task_process_is_killed(site):
     run = site.trigger("task_process_killed")
     assert run.result() == ("success", 2)
     assert (tries(run), len(run.pods())) == ([1, 2], 2)
+    assert run.pods()[0]["metadata"]["name"] in run.cause()
 
 
 @pytest.mark.parametrize(("action", "words"), [("evict", "EvictionByEvictionAPI"), ("delete", "deleted")])

@@ -46,13 +46,6 @@ def test_live_log_after_a_relaunch(site):
     assert run.result() == ("success", 1)
 
 
-def test_missing_image(site):
-    run = site.trigger("missing_image")
-    assert run.result(seconds=300) == ("failed", 1)
-    assert "localhost/missing:1" in run.cause()
-    run.wait_until_pods_are_gone()
-
-
 def test_missing_program(site):
     run = site.trigger("missing_program")
     assert run.result() == ("failed", 1)
@@ -73,3 +66,12 @@ def test_secret_comes_late(site, place):
     site.act_on(pod, "POST", f"/api/v1/namespaces/{NAMESPACE}/secrets", secret)
     assert run.result() == ("success", 1)
     assert (len(run.pods()), run.entries("pod failed")) == (1, [])
+
+
+def test_missing_image(site):
+    # Each pod gets 90 s to pull its image, so one is enough.
+    run = site.trigger("missing_image", {"kubernetes_executor.pod_launch_failure_retries": 0})
+    assert run.result(seconds=300) == ("failed", 1)
+    assert "localhost/missing:1" in run.cause()
+    assert any("localhost/missing:1" in text for text in run.entries("pod waiting"))
+    run.wait_until_pods_are_gone()
