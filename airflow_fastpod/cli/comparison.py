@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from airflow.providers.cncf.kubernetes.pod_generator import PodGenerator
@@ -18,7 +17,7 @@ from airflow_fastpod.cli.warm_pods import describe_start
 from airflow_fastpod.errors import PodBuildError
 from airflow_fastpod.pods import stock
 from airflow_fastpod.pods.body import BuiltPod
-from airflow_fastpod.pods.builder import PodBuilder, PodConfig
+from airflow_fastpod.pods.builder import PodConfig
 from airflow_fastpod.pods.identity import Identity
 from airflow_fastpod.pods.models import Wire, to_wire
 from airflow_fastpod.pods.self_check import differences
@@ -39,10 +38,9 @@ class Comparison:
         self._local = local
         self._kube = kube
         self._dry_run_results: dict[str, tuple[bool, str] | None] = {}
-        self._builder = builder = local.workloads.builder
+        self._builder = local.workloads.builder
         # The NUMA profile differs from stock on purpose, so pods are compared without it.
-        plain = replace(builder.options, numa_profile="none")
-        self._plain_builder = PodBuilder(builder.defaults, plain, builder.templates, local.settings.mutation_hook)
+        self._plain_builder = local.builder_with(numa_profile="none")
 
     @property
     def dry_runs(self) -> int:

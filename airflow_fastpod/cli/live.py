@@ -23,7 +23,7 @@ _CALL_SECONDS = 10  # these commands must answer soon when the API server is dow
 def read_summary(local: LocalAirflow) -> Summary:
     """Summarize the tasks that run on Kubernetes. Raises DatabaseError."""
     with database.connect() as connection:
-        snapshot = _read_snapshot(connection)
+        snapshot = _read_snapshot(connection, local)
     tasks = [task for task in snapshot.tasks if runs_on_kubernetes(task.executor)]
     return summarize(Diagnoser(_with_pods(snapshot, local)), tasks)
 
@@ -34,17 +34,20 @@ def read_task_report(
     """Describe one task instance. Raises FastPodError."""
     with database.connect() as connection:
         task = database.find_task(connection, dag_id, task_id, run_id, map_index)
-        snapshot = _read_snapshot(connection)
+        snapshot = _read_snapshot(connection, local)
         is_ours = runs_on_kubernetes(task.executor)
         if is_ours and task.state in ("queued", "running"):
             snapshot = _with_pods(snapshot, local, _pod_selectors(task))
+        elif task.state == "scheduled" and snapshot.recorded_waits:
+            snapshot = _with_pods(snapshot, local)  # to see which tasks a quota still holds, since those use no slot
         return describe_task(connection, Diagnoser(snapshot), task, is_ours=is_ours)
 
 
-def _read_snapshot(connection: Any) -> Snapshot:
+def _read_snapshot(connection: Any, local: LocalAirflow) -> Snapshot:
     # Reading many tasks sets off full collections, each of which would walk all that Airflow has imported.
     gc.freeze()
-    return database.read_snapshot(connection)
+    held = local.settings.options.max_tasks_held_by_quota
+    return replace(database.read_snapshot(connection), max_tasks_held_by_quota=held)
 
 
 def _with_pods(snapshot: Snapshot, local: LocalAirflow, selectors: Sequence[str] = ("",)) -> Snapshot:

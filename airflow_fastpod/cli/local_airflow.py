@@ -6,7 +6,7 @@ import json
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from airflow.configuration import conf
 from airflow.exceptions import AirflowConfigException
@@ -17,7 +17,7 @@ from airflow_fastpod.cli.kube import CALL_SECONDS, Kube
 from airflow_fastpod.errors import ConfigError, FastPodError, suggest
 from airflow_fastpod.executor import FastPodKubernetesExecutor
 from airflow_fastpod.pods.body import BuiltPod
-from airflow_fastpod.pods.builder import PodConfig
+from airflow_fastpod.pods.builder import PodBuilder, PodConfig
 from airflow_fastpod.pods.identity import Identity, identity_of
 from airflow_fastpod.protocol import TaskName, WarmPodConfig
 from airflow_fastpod.redaction import explain, redact
@@ -25,7 +25,6 @@ from airflow_fastpod.scheduler.credentials import describe_connection
 from airflow_fastpod.scheduler.log import Log
 from airflow_fastpod.scheduler.settings import Settings
 from airflow_fastpod.scheduler.workloads import Workloads
-from airflow_fastpod.warm import pods as warm_pods
 from airflow_fastpod.warm.pods import StartsCold
 
 
@@ -73,6 +72,12 @@ class LocalAirflow:
         self.settings = settings
         self.warnings = list(settings.warnings)
         self.workloads = Workloads(self.executor, settings, Log(lambda: _WarningCollector(self.warnings)))
+        self._warm_builder = self.builder_with(warm_pods=1)
+
+    def builder_with(self, **options: Any) -> PodBuilder:
+        """Return a pod builder like the executor's, but with these `[fastpod]` options."""
+        builder, hook = self.workloads.builder, self.settings.mutation_hook
+        return PodBuilder(builder.defaults, replace(builder.options, **options), builder.templates, hook)
 
     def connect(self, call_seconds: float = CALL_SECONDS) -> Kube:
         """Return a client with the executor's credentials. Raises FastPodError."""
@@ -102,9 +107,8 @@ class LocalAirflow:
 
     def warm_config(self, task: DagTask) -> WarmPodConfig | StartsCold:
         """Return the warm pod that could run the task, or why there is none. Raises PodBuildError."""
-        identity = self.identity(task)
-        pod = self.workloads.builder.build(self.pod_config(task), identity, "check")
-        return warm_pods.pod_config(json.loads(pod.body), identity.name, identity.args)
+        config = self._warm_builder.build(self.pod_config(task), self.identity(task), "check").warm
+        return cast("WarmPodConfig | StartsCold", config)  # it is None only while warm pods are off
 
     def read_dags(self, folder: str | None, dag_id: str | None) -> tuple[list[DagTask], dict[str, str]]:
         """Return the tasks that run on Kubernetes, and the last line of each file's import error."""

@@ -61,6 +61,15 @@ class Diagnoser:
             if task.state in SLOT_STATES or (task.state == "deferred" and snapshot.task_limits_count_deferred):
                 self._active[task.dag_id, None, task.task_id] += 1
                 self._active[task.dag_id, task.run_id, task.task_id] += 1
+        held_by_quota = Counter(task.job_id for task in snapshot.tasks if self._is_held_by_quota(task))
+        for job_id, count in held_by_quota.items():
+            self.slots_by_scheduler[job_id] -= min(count, snapshot.max_tasks_held_by_quota)
+
+    def _is_held_by_quota(self, task: Task) -> bool:
+        if task.state != "queued" or task.id in self.snapshot.pods:
+            return False
+        recorded = self.snapshot.recorded_waits.get(task.id)
+        return recorded is not None and recorded.wait.reason is WaitReason.QUOTA
 
     def diagnose(self, task: Task) -> Diagnosis:
         """Diagnose a task that is scheduled, queued or running."""

@@ -82,6 +82,7 @@ class Snapshot:
     parallelism: int
     definition_of: Callable[[Task], TaskDefinition]
     task_limits_count_deferred: bool = False  # whether max_active_tis_per_dag and its like count deferred tasks
+    max_tasks_held_by_quota: int = 0  # this many of each scheduler's held tasks do not count against parallelism
     recorded_waits: Mapping[str, RecordedWait] = field(default_factory=dict)  # by task-instance id
     pods: Mapping[str, TaskPod] = field(default_factory=dict)  # by task-instance id
     cluster_errors: list[str] = field(default_factory=list)  # why some pods could not be read

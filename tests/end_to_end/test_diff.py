@@ -29,6 +29,10 @@ with DAG("mistakes"):
     BaseOperator(task_id="name", executor_config={"pod_override": k8s.V1Pod(metadata=k8s.V1ObjectMeta(name="My_Pod"))})
     task("memory", k8s.V1Container(name="base", resources=k8s.V1ResourceRequirements(limits={"memory": "4GB"})))
 
+with DAG("warmth"):
+    BaseOperator(task_id="warm")
+    BaseOperator(task_id="cold", executor_config={"fastpod": {"warm": False}})
+
 with DAG("broken"):
     BaseOperator(task_id="no_template", executor_config={"pod_template_file": "gone.yaml"})
     BaseOperator(task_id="changing")
@@ -106,6 +110,21 @@ def test_mistakes_are_caught_without_a_cluster(airflow):
         "metadata.name is 'My_Pod'",
         "spec.containers[0].resources.limits.memory is '4GB'",
     )
+
+
+def test_saved_template_and_warm_pods(airflow, tmp_path):
+    saved = {
+        "metadata": {"resourceVersion": "7"},
+        "spec": {"nodeName": "node-1", "restartPolicy": "Never", "containers": [{"name": "base", "image": "airflow"}]},
+    }
+    (tmp_path / "saved.json").write_text(json.dumps(saved))
+    airflow.environment["AIRFLOW__FASTPOD__WARM_PODS"] = "2"
+    result = diff(airflow, "--dag", "warmth", "--template", tmp_path / "saved.json", "--json")
+    assert (result.returncode, json.loads(result.stdout)["warm"]) == (0, 1)
+    assert_lines(findings(result, "ok"), "warm: can start warm", "cold: always starts cold")
+    warnings = " ".join(findings(result, "warning"))
+    assert "resourceVersion" in warnings
+    assert "nodeName" in warnings
 
 
 def test_unknown_dag(airflow):

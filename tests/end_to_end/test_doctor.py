@@ -19,12 +19,15 @@ def doctor(airflow, *arguments):
 
 @pytest.mark.every_version
 def test_sound_installation(install, cluster, namespace):
-    airflow = install("", {**ROOMY, "logging.logging_config_class": "airflow_fastpod.task_log.LOGGING_CONFIG"})
+    airflow = install(
+        "", {**ROOMY, "fastpod.warm_pods": 2, "logging.logging_config_class": "airflow_fastpod.task_log.LOGGING_CONFIG"}
+    )
     query(airflow.database_url, "UPDATE slot_pool SET slots = 256")
     result = doctor(airflow)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.endswith("Skipped: 1. Faults: 0. Warnings: 0.\n")  # the chart may not read quotas
     assert "it then needs this package too" in result.stdout
+    assert "the default template can start warm" in result.stdout
     assert "accepts a worker pod" in result.stdout
     assert cluster.admin.pods(namespace) == []
 

@@ -81,6 +81,16 @@ def test_task_is_not_called_launching_when_pods_cannot_be_read():
     assert Diagnoser(snapshot([queued], cluster_errors=["down"])).diagnose(queued).reason == "unknown"
 
 
+@pytest.mark.parametrize(("bound", "used"), [(0, 4), (2, 2), (1000, 1)])
+def test_tasks_that_a_quota_holds_use_no_parallelism_up_to_the_bound(bound, used):
+    *held, admitted = tasks = [task("queued") for _ in range(4)]
+    waits = {each.id: RecordedWait(QUOTA, NOW) for each in tasks}
+    pods = {admitted.id: TaskPod("etl", "pod", "node", None)}
+    diagnoser = Diagnoser(snapshot(tasks, recorded_waits=waits, pods=pods, max_tasks_held_by_quota=bound))
+    limits = {limit.name: limit.used for limit in diagnoser.limits(held[0])}
+    assert (limits["parallelism"], limits["pool"]) == (used, 4)
+
+
 def test_summary_shows_the_oldest_wait_and_what_holds_the_slots():
     held = [task("queued", map_index=index) for index in range(3)]
     tasks = [*held, task("running"), task("scheduled", dag_id="other"), task("deferred")]
