@@ -14,6 +14,7 @@ from airflow_fastpod.bench.plan import (
     IMMUTABLE,
     LIMIT,
     LOCAL,
+    NO_PODS,
     SHIPPED,
     TUNED,
     WARM,
@@ -42,6 +43,7 @@ _COLOURS = {
     WARM_REUSED.name: "#082c66",
     CELERY.name: "#8fb996",
     LOCAL.name: "#c3d9c6",
+    NO_PODS.name: "#d9cfae",
     WATCHED_LIMIT: "#e0d5b8",
     LIMIT: "#c9b684",
 }

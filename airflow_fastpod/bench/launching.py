@@ -2,127 +2,139 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import time
 from collections.abc import Iterator
 
 from airflow_fastpod.bench import raw
 from airflow_fastpod.bench.plan import FASTPOD, IMMUTABLE, LIMIT, SHIPPED, TUNED, WATCHED_LIMIT
-from airflow_fastpod.bench.stage import Seat, Stage
+from airflow_fastpod.bench.scenario import ExecutorProcess, Scenario
 from airflow_fastpod.sandbox.processes import Program
 
 _BUILT_IN_PLACE = 1000
 _WARM_UP = 64  # opens every connection, and brings the server's code paths into memory
 
 
-def build(stage: Stage) -> None:
-    (seat,) = stage.seat([FASTPOD])
-    few = stage.run.load.built_by_stock
+def build(scenario: Scenario) -> None:
+    (executor,) = scenario.start_executors([FASTPOD])
+    few = scenario.run.load.built_by_stock
     ways = ((TUNED, "stock", few), (IMMUTABLE, "immutable", few), (FASTPOD, "inplace", _BUILT_IN_PLACE))
     for case in ("plain", "with overrides", "with a hook"):
-        stage.say(case)
-        for _ in range(stage.run.load.repeats):
+        scenario.say(case)
+        for _ in range(scenario.run.load.repeats):
             for contender, way, count in ways:
-                arguments = {"template": str(stage.run.template), "way": way, "case": case, "count": count}
-                microseconds, kib = seat.ask("time_building", **arguments)
-                stage.record(contender.name, case, "µs a pod", microseconds)
-                stage.record(contender.name, f"{case}: peak allocation", "KiB", kib)
+                arguments = {"template": str(scenario.run.template), "way": way, "case": case, "count": count}
+                microseconds, kib = executor.ask("time_building", **arguments)
+                scenario.record(contender.name, case, "µs a pod", microseconds)
+                scenario.record(contender.name, f"{case}: peak allocation", "KiB", kib)
 
 
-def burst(stage: Stage) -> None:
-    seats = {seat.name: seat for seat in stage.seat([SHIPPED, TUNED, IMMUTABLE, FASTPOD])}
-    for number, name in _turns(stage, list(seats), stage.run.load.repeats, seats[FASTPOD.name], busy=False):
-        _whole_burst(stage, seats[name], first=number == 1)
+def burst(scenario: Scenario) -> None:
+    executors = {executor.name: executor for executor in scenario.start_executors([SHIPPED, TUNED, IMMUTABLE, FASTPOD])}
+    for number, name in _turns(
+        scenario, list(executors), scenario.run.load.repeats, executors[FASTPOD.name], busy=False
+    ):
+        if number == 1 or name in (TUNED.name, FASTPOD.name):  # no target rests on the other two
+            _whole_burst(scenario, executors[name], first=number == 1)
 
 
-def distance(stage: Stage) -> None:
+def distance(scenario: Scenario) -> None:
     """Only the launch is measured. Stock would take many minutes to clean up from so far, one call at a time."""
     contenders = {contender.name: contender for contender in (TUNED, FASTPOD)}
-    (builder,) = stage.seat([FASTPOD])
-    for _, name in _turns(stage, list(contenders), stage.run.load.slow_repeats, builder, busy=True):
-        (seat,) = stage.seat([contenders[name]])
-        runs = _prepare(stage, seat)
-        _start(seat, busy=True)
-        _launch(stage, seat, runs)
-        seat.program.stop()
-        node = stage.hollow_node(seat.namespace)
-        node.wait_until(lambda: not stage.admin.count_unfinished_pods(seat.namespace), "finish the pods")  # noqa: B023
-        _check(stage, seat, runs, node)
+    (builder,) = scenario.start_executors([FASTPOD])
+    for _, name in _turns(scenario, list(contenders), scenario.run.load.slow_repeats, builder, busy=True):
+        (executor,) = scenario.start_executors([contenders[name]])
+        runs = _prepare(scenario, executor)
+        _start(executor, busy=True)
+        _launch(scenario, executor, runs)
+        executor.program.stop()
+        node = scenario.hollow_node(executor.namespace)
+        node.wait_until(lambda: not scenario.admin.count_unfinished_pods(executor.namespace), "finish the pods")  # noqa: B023
+        _check(scenario, executor, runs, node)
 
 
-def _turns(stage: Stage, names: list[str], rounds: int, builder: Seat, *, busy: bool) -> Iterator[tuple[int, str]]:
-    """Each contender's turn in each round, in alternating order. The limits take theirs in between."""
-    _raw_burst(stage, builder, watched=False, busy=False)  # a new server is slow for its first few hundred pods
+def _turns(
+    scenario: Scenario, names: list[str], rounds: int, builder: ExecutorProcess, *, busy: bool
+) -> Iterator[tuple[int, str]]:
+    """Yield each round's number and each contender's name, in alternating order. The limits run in between."""
+    _raw_burst(scenario, builder, watched=False, busy=False)  # a new server is slow for its first few hundred pods
     order = [*names, LIMIT, WATCHED_LIMIT]
     for number in range(1, rounds + 1):
         for name in order if number % 2 else order[::-1]:
-            stage.say(f"round {number}, {name}")
+            scenario.say(f"round {number}, {name}")
             if name in names:
                 yield number, name
             else:
-                rate = _raw_burst(stage, builder, watched=name == WATCHED_LIMIT, busy=busy)
-                stage.record(name, "launch rate", "pods/s", rate)
+                rate = _raw_burst(scenario, builder, watched=name == WATCHED_LIMIT, busy=busy)
+                scenario.record(name, "launch rate", "pods/s", rate)
 
 
-def _raw_burst(stage: Stage, builder: Seat, *, watched: bool, busy: bool) -> float:
-    namespace, count = stage.new_namespace(), _WARM_UP + stage.run.load.burst
-    bodies = builder.ask("bodies", count=count, template=str(stage.run.template), namespace=namespace)
+def _raw_burst(scenario: Scenario, builder: ExecutorProcess, *, watched: bool, busy: bool) -> float:
+    namespace, count = scenario.new_namespace(), _WARM_UP + scenario.run.load.burst
+    bodies = builder.ask("bodies", count=count, template=str(scenario.run.template), namespace=namespace)
     # A busy scheduler takes a core from the server, so the limit must do without one too.
-    hog = stage.workspace.run("hog", [sys.executable, "-c", "while True: pass"]) if busy else None
-    connection = stage.connection(as_contender=True)
+    hog = scenario.workspace.run("hog", [sys.executable, "-c", "while True: pass"]) if busy else None
+    connection = scenario.connection(as_contender=True)
     rate = raw.launch_rate(connection, namespace, bodies[:_WARM_UP], bodies[_WARM_UP:], watched=watched)
     if hog:
         hog.stop()
+    elif watched:
+        with contextlib.ExitStack() as stack:
+            cleaned = raw.clean_up_rate(
+                connection, namespace, count, lambda: stack.callback(scenario.hollow_node(namespace).stop)
+            )
+        scenario.record(WATCHED_LIMIT, "finish and clean-up rate", "pods/s", cleaned)
     return rate
 
 
-def _prepare(stage: Stage, seat: Seat) -> dict[str, int]:
-    """The size of the warm-up and of the burst, by run id."""
-    load = stage.run.load
-    sizes = (2, load.shipped_burst) if seat.name == SHIPPED.name else (_WARM_UP, load.burst)
-    return {seat.ask("prepare", count=size): size for size in sizes}
+def _prepare(scenario: Scenario, executor: ExecutorProcess) -> dict[str, int]:
+    """Return the size of the warm-up and of the burst, by run id."""
+    load = scenario.run.load
+    sizes = (2, load.shipped_burst) if executor.name == SHIPPED.name else (_WARM_UP, load.burst)
+    return {executor.ask("prepare", count=size): size for size in sizes}
 
 
-def _start(seat: Seat, *, busy: bool) -> None:
-    seat.ask("start", busy=busy)
+def _start(executor: ExecutorProcess, *, busy: bool) -> None:
+    executor.ask("start", busy=busy)
     time.sleep(1)
-    seat.ask("settle")
+    executor.ask("settle")
 
 
-def _launch(stage: Stage, seat: Seat, runs: dict[str, int]) -> None:
+def _launch(scenario: Scenario, executor: ExecutorProcess, runs: dict[str, int]) -> None:
     warm_up, count = runs.values()
-    seat.ask("queue")
-    seat.wait_for_pods(warm_up)
-    began = seat.ask("queue")
-    stage.record(seat.name, "launch rate", "pods/s", count / (seat.wait_for_pods(warm_up + count) - began))
+    executor.ask("queue")
+    executor.wait_for_pods(warm_up)
+    began = executor.ask("queue")
+    scenario.record(executor.name, "launch rate", "pods/s", count / (executor.wait_for_pods(warm_up + count) - began))
 
 
-def _check(stage: Stage, seat: Seat, runs: dict[str, int], node: Program) -> None:
+def _check(scenario: Scenario, executor: ExecutorProcess, runs: dict[str, int], node: Program) -> None:
     node.stop()
     for run_id, size in runs.items():
-        stage.check_each_ran_once(seat.name, run_id, size)
+        scenario.check_each_ran_once(executor.name, run_id, size)
 
 
-def _whole_burst(stage: Stage, seat: Seat, *, first: bool) -> None:
-    runs = _prepare(stage, seat)
-    tasks, bare_memory = sum(runs.values()), seat.memory_mib()
+def _whole_burst(scenario: Scenario, executor: ExecutorProcess, *, first: bool) -> None:
+    runs = _prepare(scenario, executor)
+    tasks, bare_memory = sum(runs.values()), executor.memory_mib()
     if first:
-        _start(seat, busy=False)
-    seat.ask("take_figures_anew")
-    cpu, calls = seat.cpu_seconds(), stage.admin.pod_calls()
-    _launch(stage, seat, runs)
+        _start(executor, busy=False)
+    executor.ask("reset_figures")
+    cpu, calls = executor.cpu_seconds(), scenario.admin.pod_calls()
+    _launch(scenario, executor, runs)
     if first:
-        stage.record(seat.name, "memory added", "MiB", seat.memory_mib() - bare_memory)
-    node = stage.hollow_node(seat.namespace)
+        scenario.record(executor.name, "memory added", "MiB", executor.memory_mib() - bare_memory)
+    node = scenario.hollow_node(executor.namespace)
     began = time.monotonic()
-    cleaning = seat.wait_for_pods(0) - began
-    figures = seat.wait_for_outcomes(tasks)
-    seat.ask("pause")
-    cpu = seat.cpu_seconds() - cpu
-    _check(stage, seat, runs, node)
-    deletes = sum(count for (verb, _), count in (stage.admin.pod_calls() - calls).items() if verb == "DELETE")
-    stage.record(seat.name, "finish and clean-up rate", "pods/s", tasks / cleaning)
-    stage.record(seat.name, "loop time per task", "ms", figures["loop_seconds"] / tasks * 1000)
-    stage.record(seat.name, "longest heartbeat", "ms", figures["longest"] * 1000)
-    stage.record(seat.name, "CPU per task", "ms", cpu / tasks * 1000)
-    stage.record(seat.name, "DELETE calls per pod", "", deletes / tasks)
+    cleaning = executor.wait_for_pods(0) - began
+    figures = executor.wait_for_outcomes(tasks)
+    executor.ask("pause")
+    cpu = executor.cpu_seconds() - cpu
+    _check(scenario, executor, runs, node)
+    deletes = sum(count for (verb, _), count in (scenario.admin.pod_calls() - calls).items() if verb == "DELETE")
+    scenario.record(executor.name, "finish and clean-up rate", "pods/s", tasks / cleaning)
+    scenario.record(executor.name, "loop time per task", "ms", figures["loop_seconds"] / tasks * 1000)
+    scenario.record(executor.name, "longest heartbeat", "ms", figures["longest"] * 1000)
+    scenario.record(executor.name, "CPU per task", "ms", cpu / tasks * 1000)
+    scenario.record(executor.name, "DELETE calls per pod", "", deletes / tasks)

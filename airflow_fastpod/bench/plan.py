@@ -28,6 +28,7 @@ WARM = Contender("fastpod, warm", False, {})
 WARM_REUSED = Contender("fastpod, reuse", False, {"fastpod.warm_pod_max_tasks": 1000})
 CELERY = Contender("Celery", False, {"core.executor": "CeleryExecutor"})
 LOCAL = Contender("Local", False, {"core.executor": "LocalExecutor"})
+NO_PODS = Contender("no pods", False, {})
 LIMIT = "limit"
 WATCHED_LIMIT = "limit, watched"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from airflow_fastpod.bench.plan import CELERY, FASTPOD, LIMIT, TUNED, WARM, WARM_REUSED
+from airflow_fastpod.bench.plan import CELERY, FASTPOD, LIMIT, NO_PODS, TUNED, WARM, WARM_REUSED, WATCHED_LIMIT
 from airflow_fastpod.bench.results import Results, number
 
 _OURS, _STOCK = FASTPOD.name, TUNED.name
@@ -26,11 +26,13 @@ _TARGETS = (
     _Target("build", "with a hook", _STOCK, _OURS, least=8),
     _Target("burst", "launch rate", _OURS, _STOCK, least=5),
     _Target("burst", "launch rate", _OURS, LIMIT, least=0.9),
+    _Target("burst", "launch rate", _OURS, WATCHED_LIMIT, least=1.05),
     _Target("burst", "launch rate", _OURS, None, least=300),
-    _Target("burst", "loop time per task", _STOCK, _OURS, least=150),
+    _Target("burst", "finish and clean-up rate", _OURS, WATCHED_LIMIT, least=0.9),
+    _Target("burst", "loop time per task", _STOCK, _OURS, least=200),
     _Target("burst", "CPU per task", _STOCK, _OURS, least=15),
     _Target("burst", "memory added", _STOCK, _OURS, least=3),
-    _Target("distance", "launch rate", _OURS, _STOCK, least=6),
+    _Target("distance", "launch rate", _OURS, LIMIT, least=0.95),
     _Target("backlog", "left behind: first pod", _OURS, None, most=2),
     _Target("backlog", "left behind: longest heartbeat", _OURS, None, most=250),
     _Target("backlog", "kept: first pod", _OURS, None, most=2),
@@ -40,9 +42,13 @@ _TARGETS = (
     _Target("quota", "turnover: refused calls per task", _OURS, None, most=0.5),
     _Target("quota", "turnover: quota in use", _OURS, None, least=80),
     _Target("scheduler", "throughput", _OURS, _STOCK, least=3),
+    _Target("scheduler", "throughput", _OURS, NO_PODS.name, least=0.8),
+    _Target("scheduler", "two schedulers: throughput", _OURS, _STOCK, least=3),
     _Target("scheduler", "far: throughput", _OURS, _STOCK, least=12),
     _Target("scale", "CPU per task", "many live", "few live", most=1),
     _Target("scale", "loop time per task", "many live", "few live", most=1),
+    _Target("scale", "loop time per task", "large burst", "small burst", most=1.1),
+    _Target("scale", "longest heartbeat", "large burst", None, most=250),
     _Target("scale", "memory per live pod", _OURS, None, most=10),
     _Target("scale", "memory growth after the first fifth", _OURS, None, most=2),
     _Target("start", "queued to first line, p50", _STOCK, WARM.name, least=8),

@@ -17,7 +17,7 @@ import psutil
 import urllib3
 
 from airflow_fastpod.bench.plan import CELERY, FASTPOD, LOCAL, TUNED, WARM, WARM_REUSED, Contender
-from airflow_fastpod.bench.stage import PATIENCE_SECONDS, Stage
+from airflow_fastpod.bench.scenario import TIMEOUT_SECONDS, Scenario
 from airflow_fastpod.errors import FastPodError
 from airflow_fastpod.labels import OWNER_LABEL
 from airflow_fastpod.provider_info import EXECUTOR_PATH
@@ -59,52 +59,52 @@ _STALL_SECONDS = 20
 _REDIS = ("redis-server==8.8.0",)
 
 
-def start(stage: Stage) -> None:
+def start(scenario: Scenario) -> None:
     slots = 4 * len(os.sched_getaffinity(0))
-    namespace = stage.new_namespace()
+    namespace = scenario.new_namespace()
     settings = {
         "core.parallelism": slots,
         "core.max_active_tasks_per_dag": slots,
         "scheduler.scheduler_idle_sleep_time": 0.1,
-        "kubernetes_executor.config_file": stage.cluster.kubeconfig(port=stage.port),
+        "kubernetes_executor.config_file": scenario.cluster.kubeconfig(port=scenario.port),
     }
-    stage.say("starting Airflow")
-    airflow = Installation(stage.workspace, stage.cluster, stage.database, namespace, settings)
+    scenario.say("starting Airflow")
+    airflow = Installation(scenario.workspace, scenario.cluster, scenario.database, namespace, settings)
     (airflow.home / "dags" / "start.py").write_text(_DAG)
     airflow.run_commands(["dags", "reserialize"])
-    query(stage.database, "UPDATE slot_pool SET slots = %s", slots)
+    query(scenario.database, "UPDATE slot_pool SET slots = %s", slots)
     airflow.start_api_server()
-    stage.cluster.start_scheduler()
-    start_node = airflow.start_kubelet if stage.run.node == "kubelet" else airflow.start_node
+    scenario.cluster.start_scheduler()
+    start_node = airflow.start_kubelet if scenario.run.node == "kubelet" else airflow.start_node
     start_node(pods=6 * slots)
 
     contenders = list(_CONTENDERS)
     if not (find_spec("airflow.providers.celery") and find_spec("redis")):
         print("start: Celery is left out. To compare with it, install the extra named celery.", file=sys.stderr)
         contenders.remove(CELERY)
-    for number in range(stage.run.load.slow_repeats):
+    for number in range(scenario.run.load.slow_repeats):
         for contender in reversed(contenders) if number % 2 else contenders:
-            stage.say(f"round {number + 1}, {contender.name}")
-            with _running(stage, airflow, namespace, contender, slots) as scheduler:
-                trial = _Trial(stage, airflow, namespace, contender, scheduler, slots)
+            scenario.say(f"round {number + 1}, {contender.name}")
+            with _running(scenario, airflow, namespace, contender, slots) as scheduler:
+                trial = _Trial(scenario, airflow, namespace, contender, scheduler, slots)
                 trial.time_single_tasks()
                 trial.time_fan_out(_SHORT_FAN_OUT.get(contender.name, _FAN_OUT))
 
 
 @contextlib.contextmanager
 def _running(
-    stage: Stage, airflow: Installation, namespace: str, contender: Contender, slots: int
+    scenario: Scenario, airflow: Installation, namespace: str, contender: Contender, slots: int
 ) -> Iterator[Program]:
     """Run the contender's scheduler, and whatever else it needs."""
     settings = {"core.executor": "KubernetesExecutor" if contender.is_stock else EXECUTOR_PATH, **contender.settings}
     if contender in (WARM, WARM_REUSED):
         settings["fastpod.warm_pods"] = slots
     with contextlib.ExitStack() as stack:
-        stack.callback(stage.admin.call, "DELETE", f"/api/v1/namespaces/{namespace}/pods?gracePeriodSeconds=0")
+        stack.callback(scenario.admin.call, "DELETE", f"/api/v1/namespaces/{namespace}/pods?gracePeriodSeconds=0")
         if contender is CELERY:
             port, password = free_port(), secrets.token_hex(16)
             flags = ["--bind", "127.0.0.1", "--port", port, "--requirepass", password, "--save", ""]
-            redis = stage.workspace.run("redis", [conda_prefix(_REDIS) / "bin" / "redis-server", *flags])
+            redis = scenario.workspace.run("redis", [conda_prefix(_REDIS) / "bin" / "redis-server", *flags])
             stack.callback(redis.stop)
             settings["celery.broker_url"] = f"redis://:{password}@127.0.0.1:{port}/0"
             worker = airflow.start("celery", "worker", f"--concurrency={slots}", "--skip-serve-logs", settings=settings)
@@ -116,9 +116,15 @@ def _running(
 
 class _Trial:
     def __init__(
-        self, stage: Stage, airflow: Installation, namespace: str, contender: Contender, scheduler: Program, slots: int
+        self,
+        scenario: Scenario,
+        airflow: Installation,
+        namespace: str,
+        contender: Contender,
+        scheduler: Program,
+        slots: int,
     ) -> None:
-        self._stage, self._airflow, self._namespace = stage, airflow, namespace
+        self._scenario, self._airflow, self._namespace = scenario, airflow, namespace
         self._contender, self._scheduler = contender, scheduler
         self._warm_pods = slots if contender in (WARM, WARM_REUSED) else 0
         self._http = urllib3.PoolManager(timeout=120)
@@ -159,7 +165,7 @@ class _Trial:
         self._post("/api/v2/dags/start/dagRuns", {"dag_run_id": run_id, "logical_date": None, "conf": {"width": width}})
 
         def state() -> str:
-            return str(query(self._stage.database, "SELECT state FROM dag_run WHERE run_id = %s", run_id)[0][0])
+            return str(query(self._scenario.database, "SELECT state FROM dag_run WHERE run_id = %s", run_id)[0][0])
 
         # Each query costs the CPU that is being measured, so the file is watched for most of the run.
         begun, stalled_at = 0, time.monotonic() + _STALL_SECONDS
@@ -181,12 +187,12 @@ class _Trial:
     def _times(self, run_id: str, task_id: str) -> list[tuple[float, float]]:
         """When each instance of the task was queued, and when it ended."""
         statement = "SELECT queued_dttm, end_date FROM task_instance WHERE run_id = %s AND task_id = %s"
-        rows = query(self._stage.database, statement, run_id, task_id)
+        rows = query(self._scenario.database, statement, run_id, task_id)
         return [(queued.timestamp(), ended.timestamp()) for queued, ended in rows]
 
     def _pods_have_settled(self) -> bool:
         """Whether no pod is starting or working, and every warm pod is at hand."""
-        running = [pod for pod in self._stage.admin.pods(self._namespace) if not _has_ended(pod)]
+        running = [pod for pod in self._scenario.admin.pods(self._namespace) if not _has_ended(pod)]
         idle = [pod for pod in running if OWNER_LABEL in pod["metadata"]["labels"]]
         waiting = [pod for pod in running if CONFIG_LABEL in pod["metadata"]["labels"] and _is_ready(pod)]
         at_hand = waiting if self._contender is WARM_REUSED else idle
@@ -198,7 +204,7 @@ class _Trial:
                 time.sleep(0.15)
             return holds
 
-        self._scheduler.wait_until(now_or_later, f"{what} ({self._contender.name})", PATIENCE_SECONDS)
+        self._scheduler.wait_until(now_or_later, f"{what} ({self._contender.name})", TIMEOUT_SECONDS)
 
     def _post(self, path: str, body: Any) -> Any:
         reply = self._http.request("POST", self._airflow.url + path, json=body)
@@ -207,7 +213,7 @@ class _Trial:
         return reply.json()
 
     def _record(self, metric: str, unit: str, value: float) -> None:
-        self._stage.record(self._contender.name, metric, unit, value)
+        self._scenario.record(self._contender.name, metric, unit, value)
 
 
 def _is_ready(pod: Any) -> bool:

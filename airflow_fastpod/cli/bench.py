@@ -16,7 +16,7 @@ from rich.console import Console
 from airflow_fastpod import bench
 from airflow_fastpod.bench import chart, launching, obstacles, plan, real_scheduler, scale, task_start
 from airflow_fastpod.bench.results import FORMAT, Results
-from airflow_fastpod.bench.stage import Run, Stage
+from airflow_fastpod.bench.scenario import Run, Scenario
 from airflow_fastpod.bench.targets import verdicts
 from airflow_fastpod.cli import output
 from airflow_fastpod.commands import SCENARIOS
@@ -26,7 +26,7 @@ from airflow_fastpod.sandbox.kubelet.machine import check_machine
 from airflow_fastpod.sandbox.postgres import Postgres
 from airflow_fastpod.sandbox.processes import Workspace, interrupt_on_termination
 
-_PLAY = {
+_SCENARIOS = {
     "build": launching.build,
     "burst": launching.burst,
     "distance": launching.distance,
@@ -83,11 +83,11 @@ def _measure(arguments: argparse.Namespace, destination: Path) -> Results:
         shared.node = arguments.node
         for position, name in enumerate(scenarios, 1):
             show_step(f"{name}: starting a cluster")
-            with Workspace() as scene:
-                stage = Stage(scene, shared, name, plan.DISTANCE_MS if name == "distance" else 0)
+            with Workspace() as own_workspace:
+                scenario = Scenario(own_workspace, shared, name, plan.DISTANCE_MS if name == "distance" else 0)
                 if arguments.template and position == 1:
-                    stage.adopt_template()
-                _PLAY[name](stage)
+                    scenario.adopt_template()
+                _SCENARIOS[name](scenario)
             results.save(destination)  # so that an interrupted run keeps what it has measured
     return results
 

@@ -33,7 +33,7 @@ class Cluster:
         self.admin = Admin(self.server, str(self.ca_file), secrets.token_hex(16))
         self._write_secrets()
         self.admin_kubeconfig = self.kubeconfig(token=self.admin.token)
-        self._run(
+        self.etcd = self._run(
             "etcd",
             "--data-dir=etcd",
             f"--listen-client-urls={_ETCD}",

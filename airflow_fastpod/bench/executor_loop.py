@@ -26,7 +26,7 @@ from airflow_fastpod.sandbox.workloads import make_workload, new_job, queue_rows
 _BETWEEN_HEARTBEATS = 0.1
 
 
-class Player:
+class ExecutorLoop:
     _loop_seconds: float
     _longest: float
 
@@ -37,7 +37,7 @@ class Player:
         self._prepared: deque[list[Any]] = deque()
         self._waiting: deque[Any] = deque()
         self._beating = self._busy = False
-        self.take_figures_anew()
+        self.reset_figures()
 
     def serve(self, channel: Connection) -> None:
         while True:
@@ -101,7 +101,7 @@ class Player:
         self._beating = True
         return time.monotonic()
 
-    def take_figures_anew(self) -> None:
+    def reset_figures(self) -> None:
         self._loop_seconds = self._longest = 0.0
         self._events: Counter[str] = Counter()
 
@@ -139,4 +139,4 @@ def _hold_the_interpreter(seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    Player(is_stock=sys.argv[2] == "stock").serve(Connection(int(sys.argv[1])))
+    ExecutorLoop(is_stock=sys.argv[2] == "stock").serve(Connection(int(sys.argv[1])))

@@ -28,7 +28,7 @@ from airflow_fastpod.sandbox.installation import Installation
 from airflow_fastpod.sandbox.postgres import Postgres, query
 from airflow_fastpod.sandbox.processes import Program, Workspace, clean_environment, free_port
 
-PATIENCE_SECONDS = 900
+TIMEOUT_SECONDS = 900
 
 
 @dataclass
@@ -46,9 +46,9 @@ class Run:
     migrated: bool = False
 
 
-class Stage:
-    def __init__(self, workspace: Workspace, run: Run, scenario: str, latency_ms: int = 0) -> None:
-        self.workspace, self.run, self.scenario = workspace, run, scenario
+class Scenario:
+    def __init__(self, workspace: Workspace, run: Run, name: str, latency_ms: int = 0) -> None:
+        self.workspace, self.run, self.name = workspace, run, name
         self.cluster = Cluster(workspace)
         self.admin = self.cluster.admin
         self.port = self.relay(latency_ms if run.latency_ms is None else run.latency_ms)
@@ -56,15 +56,15 @@ class Stage:
             query(run.postgres.url(), "CREATE DATABASE migrated")
             Installation(workspace, self.cluster, run.postgres.url("migrated"), "").run_commands(["db", "migrate"])
             run.migrated = True
-        name = f"bench_{secrets.token_hex(4)}"
-        query(run.postgres.url(), f"CREATE DATABASE {name} TEMPLATE migrated")
-        self.database = run.postgres.url(name)
+        database = f"bench_{secrets.token_hex(4)}"
+        query(run.postgres.url(), f"CREATE DATABASE {database} TEMPLATE migrated")
+        self.database = run.postgres.url(database)
 
     def record(self, contender: str, metric: str, unit: str, value: float) -> None:
-        self.run.results.add(self.scenario, metric, unit, contender, value)
+        self.run.results.add(self.name, metric, unit, contender, value)
 
     def say(self, step: str) -> None:
-        self.run.show_step(f"{self.scenario}: {step}")
+        self.run.show_step(f"{self.name}: {step}")
 
     def relay(self, latency_ms: int) -> int:
         """A port at which the API server is this far away."""
@@ -88,23 +88,25 @@ class Stage:
         }
         return Installation(self.workspace, self.cluster, self.database, namespace, {**common, **settings})
 
-    def seat(self, contenders: Iterable[Contender], settings: Mapping[str, object] | None = None) -> list[Seat]:
+    def start_executors(
+        self, contenders: Iterable[Contender], settings: Mapping[str, object] | None = None
+    ) -> list[ExecutorProcess]:
         self.say("starting the contenders")
-        seats = [Seat(self, contender, settings or {}) for contender in contenders]
-        for seat in seats:
-            seat.ask("ready")
-        return seats
+        executors = [ExecutorProcess(self, contender, settings or {}) for contender in contenders]
+        for executor in executors:
+            executor.ask("ready")
+        return executors
 
     def adopt_template(self) -> None:
         """Check the user's template, and from now on use a clean copy, which stock can read too."""
-        (seat,) = self.seat([FASTPOD])
-        cleaned = seat.ask("clean_template", path=str(self.run.template), namespace=seat.namespace)
-        seat.program.stop()
+        (executor,) = self.start_executors([FASTPOD])
+        cleaned = executor.ask("clean_template", path=str(self.run.template), namespace=executor.namespace)
+        executor.program.stop()
         if isinstance(cleaned, str):
             raise FastPodError(cleaned)
         template, body = cleaned
         try:
-            self.admin.call("POST", pods_path(seat.namespace) + "?dryRun=All", json.loads(body))
+            self.admin.call("POST", pods_path(executor.namespace) + "?dryRun=All", json.loads(body))
         except AdminError as error:
             cause = redact(str(error), json.loads(body))
             raise FastPodError(f"The embedded cluster refuses pods from {self.run.template}. {cause}") from None
@@ -118,47 +120,47 @@ class Stage:
     def check_each_ran_once(self, contender: str, run_id: str, count: int) -> None:
         ran_once = "SELECT count(*) FROM task_instance WHERE run_id = %s AND state = 'success' AND pid = 1"
         if (ran := query(self.database, ran_once, run_id)[0][0]) != count:
-            raise FastPodError(f"{self.scenario}: {contender} ran only {ran} of {count} tasks exactly once.")
+            raise FastPodError(f"{self.name}: {contender} ran only {ran} of {count} tasks exactly once.")
 
     def connection(self, *, as_contender: bool) -> Connect:
-        """A contender's way to the API server, or the short way that scenery takes."""
+        """A contender's way to the API server, or the direct way for setting a scenario up."""
         host = f"https://127.0.0.1:{self.port if as_contender else self.cluster.port}"
         token = self.cluster.scheduler_token if as_contender else self.admin.token
         return Connect(host, {"Authorization": f"Bearer {token}"}, ca_file=self.admin.ca_file)
 
 
-class Seat:
+class ExecutorProcess:
     """The benchmark's side of one contender's process, which has a namespace to itself."""
 
-    def __init__(self, stage: Stage, contender: Contender, settings: Mapping[str, object]) -> None:
+    def __init__(self, scenario: Scenario, contender: Contender, settings: Mapping[str, object]) -> None:
         self.name = contender.name
-        self.namespace = stage.new_namespace()
-        self._stage = stage
-        environment = stage.installation(self.namespace, {**contender.settings, **settings}).environment
+        self.namespace = scenario.new_namespace()
+        self._scenario = scenario
+        environment = scenario.installation(self.namespace, {**contender.settings, **settings}).environment
         ours, theirs = socket.socketpair()
-        command = [sys.executable, "-m", "airflow_fastpod.bench.player", theirs.fileno()]
+        command = [sys.executable, "-m", "airflow_fastpod.bench.executor_loop", theirs.fileno()]
         with theirs:
-            self.program = stage.workspace.run(
+            self.program = scenario.workspace.run(
                 self.namespace,
                 [*command, "stock" if contender.is_stock else "fastpod"],
                 env=environment,
                 pass_fds=[theirs.fileno()],
             )
         self._channel = Connection(ours.detach())
-        stage.workspace.callback(self._channel.close)
+        scenario.workspace.callback(self._channel.close)
 
     def ask(self, command: str, **arguments: Any) -> Any:
         try:
             self._channel.send((command, arguments))
-            self.program.wait_until(lambda: self._channel.poll(1), f"answer {command}", PATIENCE_SECONDS)
+            self.program.wait_until(lambda: self._channel.poll(1), f"answer {command}", TIMEOUT_SECONDS)
             return self._channel.recv()
         except (EOFError, OSError):
             raise self.program.failure(f"({self.name}) ended") from None
 
     def wait_for_pods(self, count: int) -> float:
         """The moment at which the namespace has just this many. Asks seldom until it is near, to spare the server."""
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while missing := abs(count - self._stage.admin.count_pods(self.namespace)):
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        while missing := abs(count - self._scenario.admin.count_pods(self.namespace)):
             self.program.check_alive()
             if time.monotonic() > deadline:
                 raise self.program.failure(f"({self.name}) never came to {count} pods")
@@ -181,7 +183,9 @@ class Seat:
         return sum(sum(member.cpu_times()[:2]) for member in self._family())
 
     def memory_mib(self) -> float:
-        return float(sum(member.memory_full_info().pss for member in self._family())) / 2**20
+        """Return the anonymous memory of its processes. Mapped files are left out, since other processes share them."""
+        summaries = (Path(f"/proc/{member.pid}/smaps_rollup").read_text() for member in self._family())
+        return sum(int(summary.partition("Pss_Anon:")[2].split()[0]) for summary in summaries) / 1024
 
     def _family(self) -> list[psutil.Process]:
         head = psutil.Process(self.program.process.pid)
