@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from airflow.providers.cncf.kubernetes.executors.kubernetes_executor import KubernetesExecutor
-from airflow.utils.state import TaskInstanceState
 
 from airflow_fastpod import __version__, callbacks, commands, compat
 from airflow_fastpod.lifecycle.records import Intent, Task
@@ -25,6 +24,9 @@ if TYPE_CHECKING:
 
     from airflow_fastpod.lifecycle.store import AuditEntry
     from airflow_fastpod.scheduler.heartbeat import Heartbeat
+
+# In one heartbeat, which keeps it short. The rest stay queued, in priority order, and come with the next ones.
+_MOST_WORKLOADS = 1000
 
 
 class FastPodKubernetesExecutor(KubernetesExecutor):
@@ -110,7 +112,7 @@ class FastPodKubernetesExecutor(KubernetesExecutor):
             super()._emit_metrics(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _process_workloads(self, workloads: Sequence[Any]) -> None:
-        for workload in workloads:
+        for workload in workloads[:_MOST_WORKLOADS]:
             is_callback = compat.is_callback(workload)
             key = compat.callback_key(workload.callback.id) if is_callback else compat.task_key(self, workload.ti)
             (compat.queued_callbacks if is_callback else compat.queued_tasks)(self).pop(key, None)
@@ -123,9 +125,9 @@ class FastPodKubernetesExecutor(KubernetesExecutor):
                 self._reject(key, f"The executor cannot read this workload. {explain(error)}")
 
     def execute_async(self, key: Any, command: Any, queue: str | None = None, executor_config: Any = None) -> None:
+        """Take a task. Stock's QUEUED event is not sent: it costs a heavy query, for a column that nothing reads."""
         try:
             self._add(self._started.workloads.task(key, command[0], queue, executor_config))
-            self.event_buffer[key] = (TaskInstanceState.QUEUED, self.scheduler_job_id)
         except Exception as error:
             self._reject(key, f"The executor cannot read this workload. {explain(error)}")
 

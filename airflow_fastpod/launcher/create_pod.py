@@ -28,6 +28,9 @@ from airflow_fastpod.launcher.work_queue import Call, WorkQueue
 from airflow_fastpod.protocol import Configure, Create, CreateEnded, CreateHeld, PodRef
 from airflow_fastpod.warm.keys import CONFIG_LABEL
 
+# By default the server decodes each body twice, to warn of unknown fields in a header that nobody reads.
+_NO_FIELD_WARNINGS = {"fieldValidation": "Ignore"}
+
 
 class _Creation(CreateCall):
     def __init__(self, command: Create, creator: PodCreator) -> None:
@@ -162,7 +165,10 @@ class PodCreator:
                 raise ConflictError(0, "the launch permit has run out")
         creation.maybe_exists = True
         try:
-            reply = await self._client.request("POST", pods_path(command.namespace), command.body, accept=METADATA_ONLY)
+            path = pods_path(command.namespace)
+            reply = await self._client.request(
+                "POST", path, command.body, params=_NO_FIELD_WARNINGS, accept=METADATA_ONLY
+            )
         except ApiError as error:
             is_certain = 400 <= error.status < 500 or isinstance(error, WebhookError | RefusedError)
             creation.maybe_exists = maybe_existed or not is_certain

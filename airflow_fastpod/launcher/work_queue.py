@@ -25,6 +25,9 @@ CLEAN_UP, SWEEP = "Cleaning up a pod", "Sweeping a pod"
 # How many calls may be in flight for each one that is still free. Of 64, a group gets 52 and a queue 58.
 _GROUP_SHARE, _QUEUE_SHARE = 4, 9
 _MOST_SWEEP_CALLS = 8
+# No task waits for a finished pod's deletion, so during a burst of creates clean-up gets only a trickle of calls,
+# until its backlog is this many times the calls in flight.
+_CLEAN_UP_TRICKLE, _CLEAN_UP_BACKLOG = 2, 16
 _MOST_FAILING_GROUPS = 10_000
 # While the server is down, a failed call keeps its place this long, which slows all the others.
 _COOL_DOWN = 1.0
@@ -87,13 +90,13 @@ class _CleanUpPace:
     """
 
     def __init__(self, backlog_limit: int, clock: Clock) -> None:
-        self._backlog_limit = backlog_limit
+        self.backlog_limit = backlog_limit
         self._clock = clock
         self._creates_allowed = 0
         self._started_at = self._failed_at = -math.inf
 
     def holds_creates(self, backlog: int) -> bool:
-        if backlog <= self._backlog_limit or self._creates_allowed:
+        if backlog <= self.backlog_limit or self._creates_allowed:
             return False
         now = self._clock()
         return now - self._started_at < 1 and now - self._failed_at > 10
@@ -101,7 +104,7 @@ class _CleanUpPace:
     def record_start(self, call: Call) -> None:
         if call.queue == CLEAN_UP:
             self._started_at = self._clock()
-            self._creates_allowed = min(self._creates_allowed + 1, self._backlog_limit)
+            self._creates_allowed = min(self._creates_allowed + 1, _CLEAN_UP_BACKLOG)
         elif call.needs_permit:
             self._creates_allowed = max(self._creates_allowed - 1, 0)
 
@@ -120,7 +123,7 @@ class WorkQueue:
         self.pod_limit = 0
         self.live_pods: set[str] = set()  # the UIDs of the tasks' pods that have yet to end
         self._pods_on_their_way = 0
-        self._pace = _CleanUpPace(max_in_flight, clock)
+        self._pace = _CleanUpPace(_CLEAN_UP_BACKLOG * max_in_flight, clock)
         self.limit = float(max_in_flight)
         self._max_in_flight = max_in_flight
         self._spacing = 1 / max_per_second if max_per_second else 0.0
@@ -132,7 +135,7 @@ class WorkQueue:
         self._total_in_flight = 0
         self._failing_groups: LRUCache[str, None] = LRUCache(_MOST_FAILING_GROUPS)
         self._waiting: Counter[str] = Counter()
-        self._next_start = self._limit_halved_at = -math.inf
+        self._next_start = self._pod_created_at = self._limit_halved_at = -math.inf
         self._timer: asyncio.Handle | None = None
 
     def __len__(self) -> int:
@@ -171,7 +174,7 @@ class WorkQueue:
                 self._readmit(call.group, 1)
                 continue
             group = f"{call.queue} again" if is_retry else call.group
-            if self._in_flight[group] >= _GROUP_SHARE * self._free:
+            if self._in_flight[group] >= self._share_of(call):
                 heapq.heappush(self._over_share.setdefault(group, []), entry)
                 continue
             self._waiting[call.queue] -= 1
@@ -187,6 +190,13 @@ class WorkQueue:
     @property
     def _free(self) -> int:
         return int(self.limit) - self._total_in_flight
+
+    def _share_of(self, call: Call) -> int:
+        """Return how many calls its group may have in flight."""
+        is_burst = self._pods_on_their_way > self.limit / 4 and self._clock() - self._pod_created_at < 1
+        if call.queue == CLEAN_UP and is_burst and self._waiting[CLEAN_UP] <= self._pace.backlog_limit:
+            return _CLEAN_UP_TRICKLE
+        return _GROUP_SHARE * self._free
 
     def _next_queue(self) -> _QueueKey | None:
         may_create = self.permit.is_valid and not self._pace.holds_creates(self._waiting[CLEAN_UP])
@@ -221,6 +231,8 @@ class WorkQueue:
         try:
             await call.run()
             self._failing_groups.pop(call.group, None)
+            if call.gives_task_a_pod:
+                self._pod_created_at = self._clock()
             self.limit = min(self.limit + 1 / self.limit, self._max_in_flight)
         except Exception as error:
             await self._retry(call, error)

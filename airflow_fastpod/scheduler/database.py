@@ -40,8 +40,12 @@ _callbacks: Any = compat.callback_table()
 _IS_CURRENT = compat.current_rows_only(_tasks)
 _COLUMNS = (_tasks.c.state, _tasks.c.try_number, _tasks.c.queued_by_job_id, _tasks.c.queued_dttm, _tasks.c.hostname)
 # This takes one parameter however many ids there are, and makes no UUID objects either way.
-_READ_ON_POSTGRESQL = select(cast(_tasks.c.id, Text), *_COLUMNS).where(
-    _tasks.c.id == any_(cast(bindparam("ids", type_=Text), postgresql.ARRAY(postgresql.UUID))), *_IS_CURRENT
+_ID_ARRAY = cast(bindparam("ids", type_=Text), postgresql.ARRAY(postgresql.UUID))
+_READ_ON_POSTGRESQL = select(cast(_tasks.c.id, Text), *_COLUMNS).where(_tasks.c.id == any_(_ID_ARRAY), *_IS_CURRENT)
+_NOT_QUEUED_ON_POSTGRESQL = select(cast(func.unnest(_ID_ARRAY), Text)).except_(
+    select(cast(_tasks.c.id, Text)).where(
+        _tasks.c.state == "queued", _tasks.c.queued_by_job_id == bindparam("job"), *_IS_CURRENT
+    )
 )
 
 
@@ -77,6 +81,13 @@ class Database:
                 # Airflow hands a callback over before it marks it as queued.
                 found[str(row_id)] = TaskInstance("queued" if state == "pending" else state, 1, None, None, None)
         return found
+
+    def no_longer_queued(self, ids: list[str], job: int | None) -> set[str]:
+        """Return the ids that are not those of task instances which this job has queued, and perhaps others."""
+        engine: Any = settings.engine
+        if engine.dialect.name != "postgresql":
+            return set(ids)
+        return {row_id for (row_id,) in self._execute(_NOT_QUEUED_ON_POSTGRESQL, ids=f"{{{','.join(ids)}}}", job=job)}
 
     def audit_histories(self, tasks: Sequence[Task]) -> list[AuditHistory]:
         """Return what the audit log says about each task."""

@@ -33,6 +33,7 @@ from airflow_fastpod.scheduler.workloads import Workloads
 # Only the immutable path or a slow hook can take this long. The rest is built in the next heartbeat.
 _BUILD_SECONDS = 2.0
 _SEND_SECONDS = 0.1  # in a long batch, the launcher starts on the first pods while the rest are built
+_CHEAP_RECHECK_FROM = 500  # with fewer launches, the second query costs more than it saves
 _DATABASE_RETRY_SECONDS = 1.0
 _ADOPTION_POLL_SECONDS = 0.05
 
@@ -48,7 +49,7 @@ class Heartbeat:
         self._log = log
         self._search = PodSearch(self.store)
         self._sweeper = Sweeper(executor, self.store, self.database, self._search, settings)
-        self._recheck_at = self._database_retry_at = -math.inf
+        self._read_at = self._recheck_at = self._database_retry_at = -math.inf
         self._pod_limit = 0
         self._resync_period = settings.options.resync_period or math.inf
         self._resync_at = time.monotonic() + self._resync_period
@@ -169,9 +170,11 @@ class Heartbeat:
         is_resync = now >= self._resync_at
         is_recheck = is_resync or now >= self._recheck_at
         launches = self.store.requesting(Request.READ_TASK_INSTANCE)
+        if not is_recheck and (not launches or self._can_wait(launches, now)):
+            return
+        self._read_at, self._database_retry_at = now, now + _DATABASE_RETRY_SECONDS
         if is_recheck:
-            launches += (launch for launch in self.store.slots.values() if is_resync or launch.needs_recheck)
-        self._database_retry_at = now + _DATABASE_RETRY_SECONDS
+            launches += self.store.slots.values() if is_resync else self._launches_to_recheck()
         self._read(launches)
         self._database_retry_at = -math.inf
         if is_recheck:
@@ -182,6 +185,27 @@ class Heartbeat:
         if is_resync:
             self.store.resync()
             self._resync_at, self.has_resynced = now + self._resync_period, True
+
+    def _can_wait(self, launches: list[Launch], now: float) -> bool:
+        """Return whether these can share a later query, as pods that have ended well can while slots are plenty."""
+        return (
+            now - self._read_at < self._timeouts.task_recheck / 10
+            and len(self.store.slots) < self._settings.parallelism / 2
+            and all(launch.pod and launch.pod.state.phase is protocol.Phase.SUCCEEDED for launch in launches)
+        )
+
+    def _launches_to_recheck(self) -> list[Launch]:
+        """Return the launches that have not started, less those that a cheaper query shows to be queued as before."""
+        job = self.store.policy.job
+        launches = [launch for launch in self.store.slots.values() if launch.needs_recheck]
+        if len(launches) < _CHEAP_RECHECK_FROM:
+            return launches
+        changed = self.database.no_longer_queued([launch.task.id for launch in launches], job)
+        return [
+            launch
+            for launch in launches
+            if launch.task.id in changed or launch.task.workload is None or launch.inactive_since is not None
+        ]
 
     def _read(self, launches: list[Launch]) -> None:
         if launches:
