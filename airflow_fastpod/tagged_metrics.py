@@ -11,6 +11,7 @@ import socket
 from collections import defaultdict
 from collections.abc import Mapping
 from datetime import timedelta
+from functools import lru_cache
 from typing import Any
 
 # Each metric's tags, in the order in which their values are given. Every gauge also gets the tag `scheduler`, last.
@@ -48,19 +49,20 @@ class TaggedMetrics:
         self._team_tag = {"team_name": team} if team else {}
         # Schedulers share one StatsD server, and one scheduler has an executor for each team.
         self._scheduler = "-".join(filter(None, (socket.gethostname(), team)))
+        self._name_and_tags = lru_cache(maxsize=4096)(self._make_name_and_tags)
         self._last_series: dict[str, set[tuple[str, ...]]] = defaultdict(set)
 
     def count(self, name: str, *tag_values: str, amount: int = 1) -> None:
         full_name, tags = self._name_and_tags(name, tag_values)
-        self._stats.incr(full_name, amount, tags=tags)
+        self._stats.incr(full_name, amount, tags=dict(tags))
 
     def timing(self, name: str, seconds: float, *tag_values: str) -> None:
         full_name, tags = self._name_and_tags(name, tag_values)
-        self._stats.timing(full_name, timedelta(seconds=seconds), tags=tags)
+        self._stats.timing(full_name, timedelta(seconds=seconds), tags=dict(tags))
 
     def gauge(self, name: str, value: float, *tag_values: str) -> None:
         full_name, tags = self._name_and_tags(name, tag_values, scheduler=self._scheduler)
-        self._stats.gauge(full_name, value, tags=tags)
+        self._stats.gauge(full_name, value, tags=dict(tags))
 
     def gauges(self, name: str, values: Mapping[tuple[str, ...], float]) -> None:
         """Set every series of a gauge. Those that have gone since the last call are set to 0."""
@@ -68,7 +70,7 @@ class TaggedMetrics:
             self.gauge(name, values.get(tag_values, 0), *tag_values)
         self._last_series[name] = set(values)
 
-    def _name_and_tags(self, name: str, values: tuple[str, ...], **more: str) -> tuple[str, dict[str, str]]:
+    def _make_name_and_tags(self, name: str, values: tuple[str, ...], **more: str) -> tuple[str, dict[str, str]]:
         given = {**dict(zip(TAG_NAMES[name], values, strict=True)), **more}
         tags = {tag: _UNSAFE_CHARACTERS.sub("_", value) or "none" for tag, value in given.items()}
         if self._keeps_tags:

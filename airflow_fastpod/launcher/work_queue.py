@@ -245,7 +245,8 @@ class WorkQueue:
         call.failures += 1
         if not isinstance(cause, ConflictError):  # conflicts on a quota's counter are routine
             self._failing_groups[call.group] = None
-            self._pace.record_failure(call)
+            if getattr(cause, "status", None) != 429:  # which slows creates just as much
+                self._pace.record_failure(call)
             self._reporter.warn_of_retry(call.queue, cause)
         # Anything else is a reply that cannot be read, such as a proxy's web page where a pod should be.
         error = cause if isinstance(cause, TransientError) else UnavailableError(0, type(cause).__name__)

@@ -12,7 +12,7 @@ from airflow.providers.cncf.kubernetes.kubernetes_helper_functions import (
     POD_NAME_MAX_LENGTH,
     create_unique_id,
 )
-from airflow.providers.cncf.kubernetes.pod_generator import PodGenerator, workload_to_command_args
+from airflow.providers.cncf.kubernetes.pod_generator import PodGenerator, make_safe_label_value, workload_to_command_args
 
 from airflow_fastpod import compat
 from airflow_fastpod.protocol import TaskName
@@ -20,6 +20,7 @@ from airflow_fastpod.warm.agent import WORKER_MODULE
 
 WORKER_COMMAND = ("python", "-m", WORKER_MODULE, "--json-string")
 _SUFFIX_LENGTH = 8
+_label_value = lru_cache(maxsize=4096)(make_safe_label_value)
 _worker_args: Callable[[Any], list[str]] = workload_to_command_args
 
 
@@ -37,8 +38,8 @@ def task_name(ti: compat.TaskInstance) -> TaskName:
     return TaskName(*ti.key)
 
 
-def identify(workload: compat.TaskWorkload, owner: str) -> Identity:
-    return identity_of(task_name(workload.ti), _worker_args(workload), owner, str(workload.ti.id))
+def identify(workload: compat.TaskWorkload, owner: str, name: TaskName | None = None) -> Identity:
+    return identity_of(name or task_name(workload.ti), _worker_args(workload), owner, str(workload.ti.id))
 
 
 def callback_name(workload: compat.CallbackWorkload) -> TaskName:
@@ -55,14 +56,9 @@ def callback_identity(workload: compat.CallbackWorkload, owner: str, relaunches:
 
 
 def identity_of(task: TaskName, args: list[str], owner: str, workload_id: str = "") -> Identity:
-    labels = PodGenerator.build_labels_for_k8s_executor_pod(
-        dag_id=task.dag_id,
-        task_id=task.task_id,
-        run_id=task.run_id,
-        try_number=task.try_number,
-        map_index=task.map_index,
-        airflow_worker=owner,
-    )
+    labels = {**_labels_of_try(task.dag_id, task.run_id, task.try_number, owner), "task_id": _label_value(task.task_id)}
+    if task.map_index >= 0:
+        labels["map_index"] = str(task.map_index)
     fix_labels(labels)
     annotations = {"dag_id": task.dag_id, "task_id": task.task_id, "try_number": str(task.try_number)}
     if task.map_index >= 0:
@@ -81,6 +77,15 @@ def fix_labels(labels: dict[str, str]) -> None:
 
 
 @lru_cache(maxsize=1024)
+def _labels_of_try(dag_id: str, run_id: str, try_number: int, owner: str) -> dict[str, str]:
+    """Return stock's labels, as far as they are the same for all the tasks of a run."""
+    labels: dict[str, str] = PodGenerator.build_labels_for_k8s_executor_pod(
+        dag_id=dag_id, task_id="task", run_id=run_id, try_number=try_number, airflow_worker=owner
+    )
+    return labels
+
+
+@lru_cache(maxsize=4096)
 def _name_stem(dag_id: str, task_id: str) -> str:
     room = POD_NAME_MAX_LENGTH - _SUFFIX_LENGTH - 1
     return create_unique_id(dag_id, task_id, max_length=room, unique=False) or "task"

@@ -8,7 +8,8 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
-import jwt
+import msgspec
+from jwt.utils import base64url_decode
 
 from airflow_fastpod import compat
 from airflow_fastpod.errors import TemplateError
@@ -19,11 +20,18 @@ from airflow_fastpod.pods.builder import PodBuilder, PodConfig
 from airflow_fastpod.pods.identity import callback_identity, callback_name, identify, task_name
 from airflow_fastpod.pods.templates import TemplateCache
 from airflow_fastpod.pods.validation import executor_config_warnings
-from airflow_fastpod.protocol import Create
+from airflow_fastpod.protocol import Create, TaskName
 from airflow_fastpod.scheduler.log import Log
 from airflow_fastpod.scheduler.settings import Settings
 
 _HIGHEST_PRIORITY = 2**31  # one more than Airflow allows a task
+
+
+class _Claims(msgspec.Struct):
+    exp: float
+
+
+_decode_claims = msgspec.json.Decoder(_Claims).decode
 
 
 class _TaskRequest(NamedTuple):
@@ -60,7 +68,8 @@ class Workloads:
     def task(self, key: Hashable, workload: compat.TaskWorkload, queue: str | None, executor_config: object) -> Task:
         ti, request = workload.ti, _TaskRequest(workload, queue, executor_config)
         priority = max(-_HIGHEST_PRIORITY, min(ti.priority_weight, _HIGHEST_PRIORITY))
-        return Task(key, str(ti.id), task_name(ti), request, priority, self._token_deadline(workload.token))
+        name = TaskName(*key) if isinstance(key, tuple) else task_name(ti)
+        return Task(key, str(ti.id), name, request, priority, self._token_deadline(workload.token))
 
     def callback(self, key: Hashable, workload: compat.CallbackWorkload) -> Task:
         deadline = min(self._token_deadline(workload.token), time.monotonic() + self._settings.policy.queued_timeout)
@@ -79,7 +88,7 @@ class Workloads:
         owner = self._settings.policy.owner
         if isinstance(task.workload, _TaskRequest):
             workload, queue, executor_config = task.workload
-            identity, config = identify(workload, owner), self.pod_config(queue, executor_config)
+            identity, config = identify(workload, owner, task.name), self.pod_config(queue, executor_config)
             if task.history and task.history.oom_kills and self._settings.policy.raises_memory:
                 config = config._replace(oom_kills=task.history.oom_kills)
             if compat.uses_uuid_keys(self._executor):
@@ -109,8 +118,9 @@ class Workloads:
     def _token_deadline(self, token: str) -> float:
         """Return when it becomes pointless to create a pod, because the token would expire before the task starts."""
         try:
-            left = float(jwt.decode(token, options={"verify_signature": False})["exp"]) - time.time()
-        except (jwt.InvalidTokenError, KeyError):
+            # `jwt.decode` checks every character in Python, which takes longer than building the pod.
+            left = _decode_claims(base64url_decode(token.split(".")[1])).exp - time.time()
+        except (IndexError, ValueError, msgspec.DecodeError):
             return math.inf
         # A short-lived token must still leave time to launch in.
         return time.monotonic() + left - min(self._settings.policy.timeouts.token_margin, abs(left) / 4)

@@ -137,3 +137,13 @@ def test_sweep_goes_behind_new_launches(start, proxy):
     assert len(rig.pods()) > 80
     proxy.rule = None
     rig.until(lambda: rig.keys_with_pods() == {task.ti.key for task in tasks})
+
+
+def test_large_batch_is_taken_over_several_short_heartbeats(start, proxy):
+    proxy.rule = lambda call: Delay(before=60) if call.verb == "POST" else None
+    rig = start()
+    rig.queue(1101)
+    rig.beat()
+    assert (rig.slots, rig.executor.slots_occupied) == (1000, 1101)
+    rig.beat()
+    assert rig.slots == 1101

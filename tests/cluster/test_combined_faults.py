@@ -26,6 +26,7 @@ def blind(call):
 
 def test_34_last_queued_timeout_during_the_pause_before_a_relaunch(start):
     rig = start(ONE_SHORT_TIMEOUT, relaunch_backoff=60)
+    rig.until(lambda: rig.proxy.made("WATCH", 200))  # or the launcher's start could use the timeout up
     (task,) = rig.launch()
     rig.set_status(rig.pod_of(task), kubelet.rejected("OutOfcpu"))
     rig.until(lambda: rig.events, 12)

@@ -145,3 +145,17 @@ def test_the_connection_goes_back_to_airflows_pool_with_transactions_on(queries)
         driver_connection.get_autocommit() if settings.engine.dialect.name == "mysql" else driver_connection.autocommit
     )
     assert not is_on
+
+
+def test_cheap_recheck_names_every_task_instance_that_is_no_longer_queued_by_us(queries):
+    job = new_job()
+    same, started, taken = queued(job, "same", "started", "taken")
+    execute(update(TaskInstance).where(*where_task(started)).values(state="running"))
+    execute(update(TaskInstance).where(*where_task(taken)).values(queued_by_job_id=new_job()))
+    changed = {started.id, taken.id, str(uuid.uuid4())}
+    unsure = set() if settings.engine.dialect.name == "postgresql" else {same.id}
+    assert queries.no_longer_queued([same.id, *changed], job) == changed | unsure
+
+
+def test_dag_without_a_version_has_never_changed(queries):
+    assert queries.dag_changed_at("no such dag") == 0
