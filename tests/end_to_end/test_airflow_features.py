@@ -74,7 +74,8 @@ def trigger(install, cluster, namespace):
     nodes = []
 
     def trigger(dag, settings, node=True):
-        airflow = install(dag, settings)
+        # A busy API server is slow to give its first answer, and Airflow 3.4 refuses a callback's repeated start call.
+        airflow = install(dag, {"workers.execution_api_timeout": 60, **settings})
         (airflow.home / "dags" / "gate.py").write_text(GATE_MODULE)
         (airflow.home / "begun").touch()
         airflow.run_commands(["dags", "reserialize"], ["dags", "trigger", "example"])
