@@ -12,7 +12,11 @@ from airflow.providers.cncf.kubernetes.kubernetes_helper_functions import (
     POD_NAME_MAX_LENGTH,
     create_unique_id,
 )
-from airflow.providers.cncf.kubernetes.pod_generator import PodGenerator, make_safe_label_value, workload_to_command_args
+from airflow.providers.cncf.kubernetes.pod_generator import (
+    PodGenerator,
+    make_safe_label_value,
+    workload_to_command_args,
+)
 
 from airflow_fastpod import compat
 from airflow_fastpod.protocol import TaskName
