@@ -1,0 +1,118 @@
+"""Warm pods in real containers, with a memory limit and a read-only root file system."""
+
+import json
+
+import pytest
+
+from airflow_fastpod.warm.agent import EXIT_NOT_BEGUN, EXIT_NOT_REUSABLE
+from airflow_fastpod.warm.keys import IDLE_OWNER_LABEL
+from tests.kubelet.site import container_state, container_status, wait_for
+
+fresh_and_reused = pytest.mark.parametrize("max_tasks", [1, 5], ids=["fresh", "reused"])
+
+
+def idle_pods(site):
+    pods = (pod for pod in site.watch.pods() if IDLE_OWNER_LABEL in pod["metadata"]["labels"])
+    return [pod for pod in pods if container_status(pod).get("ready") and not site.watch.is_gone(pod)]
+
+
+def pod_named(site, name):
+    return next(pod for pod in site.watch.pods() if pod["metadata"]["name"] == name)
+
+
+def steps(run):
+    return [(start["task"], start["try"]) for start in run.starts()]
+
+
+@pytest.fixture
+def warm_up(site):
+    """Starts a scheduler with warm pods, waits for them, and returns its settings."""
+    template = json.loads(site.airflow.template_file.read_text())
+    template["spec"]["containers"][0].update(
+        resources={"limits": {"memory": "768Mi"}}, securityContext={"readOnlyRootFilesystem": True}
+    )
+    (path := site.airflow.home / "warm.json").write_text(json.dumps(template))
+
+    def warm_up(max_tasks, pods=2, lifetime=600):
+        settings = {
+            "kubernetes_executor.pod_template_file": path,
+            "fastpod.warm_pods": pods,
+            "fastpod.warm_pod_max_tasks": max_tasks,
+            "fastpod.warm_pod_lifetime": lifetime,
+        }
+        site.use_scheduler(settings)
+        wait_for(lambda: len(idle_pods(site)) == pods)
+        return settings
+
+    yield warm_up
+    site.scheduler.stop()  # or it would replace the pods that the clean-up deletes
+
+
+def test_each_task_gets_a_fresh_warm_pod_with_live_logs(site, warm_up):
+    settings = warm_up(1)
+    waiting = {pod["metadata"]["name"] for pod in idle_pods(site)}
+    run = site.trigger("warm_waits", settings)
+    run.wait_until_running()
+    log = json.dumps(site.rest("GET", f"/dags/warm_waits/dagRuns/{run.run_id}/taskInstances/a/logs/1"))
+    assert "Found logs through kube API" in log
+    run.release()
+    assert run.result() == ("success", 1)
+    first, second = (start["pod"] for start in run.starts())
+    assert first in waiting
+    assert second.startswith("airflow-warm-")
+    assert first != second
+    run.wait_until_pods_are_gone()
+    assert run.audit_log() == []
+
+    site.scheduler.process.terminate()
+    wait_for(lambda: all(map(site.watch.is_gone, site.watch.pods())), 60)
+
+
+def test_reused_pod_shows_a_task_nothing_of_the_last_one(site, warm_up):
+    settings = warm_up(5, pods=1)
+    starts = []
+    for _ in range(2):
+        run = site.trigger("warm_plain", settings)
+        assert run.result() == ("success", 1)
+        starts += run.starts()
+    assert len({start["pod"] for start in starts}) < len(starts) == 4
+    assert [start["leftovers"] for start in starts] == [[None, None]] * 4
+
+
+@fresh_and_reused
+def test_oom_kill_is_named_and_retried(site, warm_up, max_tasks):
+    run = site.trigger("warm_oom", warm_up(max_tasks))
+    assert run.result() == ("success", 2)
+    assert "OOMKilled" in run.cause()
+    assert steps(run) == [("a", 1), ("a", 2), ("b", 1)]
+    killed, *later = (start["pod"] for start in run.starts())
+    assert killed.startswith("airflow-warm-")
+    assert killed not in later
+
+
+@fresh_and_reused
+def test_eviction_is_named_and_retried(site, warm_up, max_tasks):
+    run = site.trigger("warm_waits", warm_up(max_tasks))
+    site.evict(run.wait_until_running())
+    assert run.result() == ("success", 2)
+    assert "EvictionByEvictionAPI" in run.cause()
+    assert steps(run) == [("a", 1), ("a", 2), ("b", 1)]
+
+
+def test_process_left_behind_ends_the_pod_and_fails_no_task(site, warm_up):
+    run = site.trigger("warm_leaves_a_process", warm_up(5, pods=1))
+    assert run.result() == ("success", 1)
+    assert steps(run) == [("a", 1), ("b", 1)]
+    first, second = (start["pod"] for start in run.starts())
+    assert first != second
+    ending = wait_for(lambda: container_state(pod_named(site, first), "terminated"))
+    assert ending["exitCode"] in (EXIT_NOT_REUSABLE, EXIT_NOT_BEGUN)  # the latter if it was claimed or released by then
+    assert run.entries("pod failed") == []
+
+
+def test_idle_pod_of_a_killed_scheduler_ends_by_itself(site, warm_up):
+    warm_up(1, pods=1, lifetime=20)
+    (pod,) = idle_pods(site)
+    site.scheduler.stop()
+    ending = wait_for(lambda: container_state(pod_named(site, pod["metadata"]["name"]), "terminated"))
+    assert ending["exitCode"] == EXIT_NOT_BEGUN
