@@ -385,7 +385,8 @@ def _clean_up_warm(launch: Launch, pod: PodRecord, policy: Policy, now: float) -
         # It was too slow, but may start the task yet. Airflow lets only the first pod do so.
         if launch.task_instance and launch.task_instance.state in ACTIVE_STATES:
             return _read_after(launch, launch.read_at + policy.timeouts.task_recheck, now) or _WAIT
-        return _act(launch, pod, PodAction.DELETE, policy, now)
+        # If it has run the task after all, it may still be uploading the log.
+        return _WAIT if launch.was_started_by(pod.ref) else _act(launch, pod, PodAction.DELETE, policy, now)
     if policy.reuses_pods and launch.outcome and PodAction.REUSE not in pod.refusals:
         return _act(launch, pod, PodAction.REUSE, policy, now)
     return _WAIT

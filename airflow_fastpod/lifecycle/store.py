@@ -331,7 +331,7 @@ class Store:
 
     def _record_state(self, launch: Launch, pod: PodRecord, state: PodState, now: float) -> None:
         last = pod.state
-        if state.phase < last.phase or (last.stopped and not state.stopped):
+        if (state.phase < last.phase and not state.ended) or (last.stopped and not state.stopped):
             return  # a list can be older than the watch
         if not last.ended and (state.phase, state.container, state.reason) != (last.phase, last.container, last.reason):
             pod.changed_at = now

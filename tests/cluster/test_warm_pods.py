@@ -1,22 +1,25 @@
 """The pool of warm pods, through a real executor and API server. The tests play the kubelet."""
 
 import json
+import time
 
 import pytest
+from airflow.providers.cncf.kubernetes.executors.kubernetes_executor import KubernetesExecutor
 from cryptography.fernet import Fernet
 
+from airflow_fastpod.labels import OWNER_LABEL
 from airflow_fastpod.warm import keys, program
 from airflow_fastpod.warm.agent import CLAIM_ID_LENGTH, EXIT_NOT_BEGUN, EXIT_NOT_REUSABLE, RETIRE
 from tests.support import kubelet
-from tests.support.fault_proxy import CUT, LOSE_REPLY, first
+from tests.support.fault_proxy import CUT, LOSE_REPLY, Delay, first, refusal
 from tests.support.pods import MINIMAL, TYPICAL, override
-from tests.support.rig import label, wait_for
+from tests.support.rig import label
 
 COLD = {"fastpod": {"warm": False}}
 
 
 def idle_pods(rig):
-    owned = (pod for pod in rig.pods() if label(pod, keys.IDLE_OWNER_LABEL) == str(rig.job))
+    owned = (pod for pod in rig.pods() if label(pod, OWNER_LABEL) == str(rig.job))
     return [pod for pod in owned if "deletionTimestamp" not in pod["metadata"]]
 
 
@@ -42,8 +45,33 @@ def make_ready(rig, count):
     pods = rig.until(lambda: len(found := idle_pods(rig)) == count and found)
     for pod in pods:
         rig.set_status(pod, kubelet.RUNNING)
-    rig.run_for(0.7)
+    rig.run_for(0.6)  # the gauge is sent twice a second
+    rig.until(lambda: rig.seen.gauges.get("fastpod.warm.idle_pods") == count)
     return pods
+
+
+def misses(rig):
+    """The reasons that `warm.misses` has been counted with."""
+    return {tags["reason"] for tags in rig.seen.tags if tags and "reason" in tags}
+
+
+def start_on(rig, task, pod):
+    rig.sql("UPDATE task_instance SET state = 'running', hostname = %s WHERE id = %s", name_of(pod), str(task.ti.id))
+
+
+def finish(rig, task, state="success"):
+    """End the task instance while its pod runs on, as one that will be reused does."""
+    rig.set_rows([task], state)
+    assert rig.outcome(task)[0] == state
+
+
+def is_gone(rig, pod):
+    return name_of(pod) not in map(name_of, rig.pods())
+
+
+def cold_pod_of(rig, task):
+    (pod,) = rig.until(lambda: [pod for pod in rig.pods_of(task) if not is_warm(pod)])
+    return pod
 
 
 @pytest.fixture
@@ -52,7 +80,251 @@ def warm(start):
 
     def warm(count=1, settings=None, max_tasks=1, **arguments):
         options = {"fastpod.warm_pods": count, "fastpod.warm_pod_max_tasks": max_tasks}
-        rig = start({**options, **(settings or {})}, **arguments)
+        rig = start({**options, **(settings or {})}, **{"warm_start": 600, **arguments})
         return rig, make_ready(rig, count)
 
     return warm
+
+
+def test_off_by_default_at_no_cost(start, proxy):
+    rig = start()
+    (task,) = rig.launch()
+    assert [is_warm(pod) for pod in rig.pods()] == [False]
+    assert len(proxy.made("POST")) == 1
+    assert not [call for call in proxy.calls if "airflow-fastpod/" in call.query.get("labelSelector", "")]
+    assert rig.pod_of(task)["spec"]["containers"][0]["args"][1] == "-m"
+
+
+@pytest.mark.every_version
+def test_claimed_pod_is_the_cold_pod_but_for_its_name_and_the_agent(warm):
+    rig, (idle,) = warm(settings={"kubernetes_executor.pod_template_file": TYPICAL})
+    assert rig.slots == 0
+    assert not {"airflow-worker", "kubernetes_executor"} & idle["metadata"]["labels"].keys()
+    (task,), (other,) = rig.launch(), rig.launch(config=COLD)
+    claimed, cold = rig.pod_of(task), rig.pod_of(other)
+    assert name_of(claimed) == name_of(idle)
+    assert workload_in(claimed)["token"] == task.token
+    assert task.token not in json.dumps(claimed)
+
+    own = {"run_id", "ti_id", "task_instance_id", "airflow-fastpod/launch", "airflow-fastpod/task-instance"}
+    for group, added in (("labels", keys.CONFIG_LABEL), ("annotations", keys.CLAIM_ANNOTATION)):
+        ours, theirs = claimed["metadata"][group], cold["metadata"][group]
+        assert ours.keys() == {*theirs, added}
+        assert {key for key in theirs if ours[key] != theirs[key]} <= own
+    worker = claimed["spec"]["containers"][0]
+    del worker["startupProbe"], worker["volumeMounts"][-1], claimed["spec"]["volumes"][-1]
+    worker["args"] = cold["spec"]["containers"][0]["args"]
+    assert claimed["spec"] == cold["spec"]
+
+    rig.succeed([task])
+    assert rig.outcome(task)[0] == "success"
+    rig.until(lambda: is_gone(rig, idle) and idle_pods(rig) and rig.seen.counts["fastpod.warm.hits"] == 1)
+    assert (misses(rig), rig.audit) == ({"opted_out"}, [])
+
+
+def test_tasks_without_a_fitting_pod_start_cold_and_demand_moves_the_pool(warm):
+    rig, (idle,) = warm()
+    own_image = override(image="other")
+    tasks = [*rig.launch(3, own_image), *rig.launch(config=override(spec={"activeDeadlineSeconds": 60}))]
+    assert not any(is_warm(rig.pod_of(task)) for task in tasks)
+    rig.until(lambda: is_gone(rig, idle) and misses(rig) == {"none_ready", "deadline"})
+    (other,) = make_ready(rig, 1)
+    assert name_of(rig.pod_of(*rig.launch(config=own_image))) == name_of(other)
+
+
+@pytest.mark.parametrize(
+    ("fault", "lands"),
+    [(LOSE_REPLY, True), (CUT, False), (Delay(before=4), False), (lambda: refusal(403, "Forbidden"), False)],
+    ids=["reply lost", "call lost", "call late", "refused"],
+)
+def test_claim_that_goes_wrong_gives_the_task_exactly_one_pod(warm, proxy, fault, lands):
+    rig, (idle,) = warm()
+    proxy.rule = first(1, "PATCH", fault)
+    (task,) = rig.launch()
+    rig.until(lambda: lands or is_gone(rig, idle))
+    rig.run_for(0.5)
+    assert is_warm(rig.pod_of(task)) == lands
+    rig.succeed([task])
+    assert (rig.outcome(task)[0], rig.audit) == ("success", [])
+
+
+def test_pod_that_ends_before_it_begins_the_task_costs_no_retry(warm):
+    rig, _ = warm(4, {"kubernetes_executor.pod_launch_failure_retries": 0})
+    tasks = rig.launch(4)
+    expired, exited, killed, deleted = map(rig.pod_of, tasks)
+    rig.set_status(expired, kubelet.failed(EXIT_NOT_BEGUN))
+    rig.set_status(exited, kubelet.SUCCEEDED)
+    rig.set_status(killed, kubelet.failed(137, "OOMKilled"))
+    rig.delete(deleted)
+    for task in tasks:
+        cold_pod_of(rig, task)
+    rig.until(lambda: all(len(rig.pods_of(task)) == 1 for task in tasks))
+    assert not rig.events
+    rig.succeed(tasks)
+    assert [rig.outcome(task)[0] for task in tasks] == ["success"] * 4
+
+
+@pytest.mark.parametrize("winner", ["cold", "warm"])
+def test_slow_pod_gets_a_cold_one_beside_it_and_the_first_to_start_counts(warm, winner):
+    rig, (idle,) = warm(warm_start=0.5)
+    (task,) = rig.queue()
+    cold = cold_pod_of(rig, task)
+    first_pod, second_pod = (cold, idle) if winner == "cold" else (idle, cold)
+    start_on(rig, task, first_pod)
+    rig.set_status(first_pod, kubelet.RUNNING)
+    rig.set_status(second_pod, kubelet.failed(1))  # Airflow has refused it the task
+    rig.run_for(1.5)
+    assert (rig.slots, dict(rig.events), is_gone(rig, first_pod)) == (1, {}, False)
+    rig.set_rows([task], "success")
+    rig.set_status(first_pod, kubelet.SUCCEEDED)
+    assert rig.outcome(task)[0] == "success"
+    rig.until(lambda: is_gone(rig, first_pod))
+
+
+def test_reuse_stays_within_one_dag_and_the_limit(warm, proxy):
+    rig, (idle,) = warm(max_tasks=3)
+    for state in ("success", "deferred"):
+        (task,) = rig.launch()
+        assert name_of(rig.pod_of(task)) == name_of(idle)
+        assert workload_in(rig.pod_of(task))["token"] == task.token
+        finish(rig, task, state)
+    (released,) = rig.until(lambda: [pod for pod in idle_pods(rig) if name_of(pod) == name_of(idle)])
+    assert (claim_of(released), label(released, "task_id"), rig.slots) == ("", None, 0)
+    rig.run_for(0.3)
+    (last,) = rig.launch()
+    assert name_of(rig.pod_of(last)) == name_of(idle)
+    finish(rig, last)
+
+    (fresh,) = make_ready(rig, 1)
+    finish(rig, *rig.launch())
+    assert not is_warm(rig.pod_of(*rig.launch(dag_id="other")))
+    # It is not deleted, because its last task may still be uploading its log.
+    rig.until(lambda: [claim_of(pod) for pod in rig.pods() if name_of(pod) == name_of(fresh)] == [RETIRE])
+    for pod in (idle, fresh):
+        rig.set_status(pod, kubelet.SUCCEEDED)
+    rig.until(lambda: is_gone(rig, idle) and is_gone(rig, fresh))
+    assert (misses(rig), rig.audit) == ({"other_dag"}, [])
+
+
+@pytest.mark.parametrize("max_tasks", [1, 5])
+def test_kills_and_revocation_are_as_with_cold_pods(warm, max_tasks):
+    rig, _ = warm(3, max_tasks=max_tasks, exit_grace=5)
+    supervisor_killed, task_killed, revoked = tasks = rig.launch(3)
+    pods = [rig.pod_of(task) for task in tasks]
+    start_on(rig, supervisor_killed, pods[0])
+    rig.set_status(pods[0], kubelet.failed(137, "OOMKilled"))
+    rig.set_rows([task_killed], "failed")
+    rig.run_for(0.3)
+    rig.set_status(pods[1], kubelet.failed(EXIT_NOT_REUSABLE if max_tasks > 1 else 0, "OOMKilled"))
+    rig.executor.revoke_task(ti=rig.orphans([revoked], "queued")[0])
+    assert [rig.outcome(task)[0] for task in tasks[:2]] == ["failed", "failed"]
+    rig.until(lambda: is_gone(rig, pods[2]) and len(rig.notes("pod failed")) == 2)
+    assert all("OOMKilled" in cause for cause in rig.notes("pod failed"))
+    assert (rig.slots, rig.events.get(revoked.ti.key)) == (0, None)
+
+
+@pytest.mark.parametrize("wait_for_quota", [True, False])
+def test_idle_pods_give_way_to_a_task_that_a_quota_holds_up(warm, wait_for_quota):
+    rig, _ = warm(2, {"fastpod.wait_for_quota": wait_for_quota})
+    rig.set_quota(pods="2")
+    rig.launch(config=COLD)
+    assert (idle_pods(rig), dict(rig.events)) == ([], {})
+
+
+def test_idle_pods_stay_away_while_the_cluster_has_no_room_for_a_task(warm, proxy):
+    rig, _ = warm(2)
+    (task,) = rig.launch(config={**COLD, **override(spec={"schedulerName": "played-by-the-test"})})
+    message = "0/3 nodes are available: 3 Insufficient memory."
+    condition = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message}
+    rig.set_status(rig.pod_of(task), {"conditions": [condition]})
+    rig.until(lambda: not idle_pods(rig))
+    rig.run_for(1)
+    assert len(proxy.made("POST")) == 3
+    rig.succeed([task])
+    rig.until(lambda: len(idle_pods(rig)) == 2)
+
+
+def test_idle_pods_go_with_their_template_and_their_scheduler(warm, tmp_path):
+    (template := tmp_path / "pod.yaml").write_text(MINIMAL.read_text())
+    rig, (idle,) = warm(settings={"kubernetes_executor.pod_template_file": template})
+    template.write_text(TYPICAL.read_text())
+    (successor,) = rig.until(lambda: is_gone(rig, idle) and idle_pods(rig))
+    assert "initContainers" in successor["spec"]
+    rig.executor.end()
+    assert rig.pods() == []
+
+
+def test_pod_is_replaced_at_the_end_of_its_lifetime(start):
+    rig = start({"fastpod.warm_pods": 1, "fastpod.warm_pod_lifetime": 2})
+    (idle,) = rig.until(lambda: idle_pods(rig))
+    rig.until(lambda: is_gone(rig, idle) and idle_pods(rig))
+
+
+def test_pod_with_an_init_container_serves_no_newer_dag_version(warm, monkeypatch):
+    rig, (idle,) = warm(settings={"kubernetes_executor.pod_template_file": TYPICAL})
+    assert rig.executor._heartbeat.database.dag_changed_at("dag") == 0
+    changed_at = time.time()
+    monkeypatch.setattr(rig.executor._heartbeat.database, "dag_changed_at", lambda dag_id: changed_at)
+    assert not is_warm(rig.pod_of(*rig.launch()))
+    rig.until(lambda: is_gone(rig, idle) and misses(rig) == {"too_old"})
+    make_ready(rig, 1)
+    assert is_warm(rig.pod_of(*rig.launch()))
+
+
+def test_pool_that_cannot_start_backs_off_and_says_why(start, proxy):
+    def policy(call):
+        is_idle_pod = call.verb == "POST" and "dag_id" not in call.json["metadata"]["labels"]
+        return refusal(403, "Forbidden", "every pod needs a dag_id") if is_idle_pod else None
+
+    proxy.rule = policy
+    rig = start({"fastpod.warm_pods": 3})
+    rig.until(lambda: [line for line in rig.seen.lines if "every pod needs a dag_id" in line])
+    rig.launch()
+    rig.run_for(1.5)
+    assert len(proxy.made("POST", 403)) <= 5
+
+
+def test_schedulers_keep_to_their_own_pods_until_one_dies(warm, start):
+    ours, (our_pod,) = warm()
+    theirs, _ = warm(2)
+    tasks = theirs.launch(1)
+    running = theirs.pod_of(*tasks)
+    assert is_warm(running)
+    assert [name_of(pod) for pod in idle_pods(ours)] == [name_of(our_pod)]
+    start_on(theirs, *tasks, running)
+    theirs.until(lambda: len(idle_pods(theirs)) == 2)
+    theirs.die()
+    heir = start({"fastpod.warm_pods": 1})
+    assert heir.adopt(theirs.orphans(tasks)) == []
+    heir.until(lambda: not idle_pods(theirs) and label(heir.pod_of(*tasks), "airflow-worker") == str(heir.job))
+    assert not is_gone(ours, our_pod)
+    heir.succeed(tasks)
+    assert heir.outcome(*tasks)[0] == "success"
+
+
+def test_stock_adopts_a_claimed_pod_and_leaves_idle_ones_alone(warm, start, cluster):
+    rig, _ = warm(2)
+    tasks = rig.launch()
+    start_on(rig, *tasks, rig.pod_of(*tasks))
+    rig.until(lambda: len(idle_pods(rig)) == 2)
+    rig.die()
+    stock = start({"kubernetes_executor.config_file": cluster.kubeconfig()}, kind=KubernetesExecutor)
+    assert stock.adopt(rig.orphans(tasks)) == []
+    assert label(stock.pod_of(*tasks), "airflow-worker") == str(stock.job)
+    stock.succeed(tasks)
+    stock.until(lambda: not stock.slots and not stock.pods_of(*tasks))
+    assert stock.events[tasks[0].ti.key][-1][0] == "success"
+    assert len(idle_pods(rig)) == 2
+
+
+def test_launcher_killed_while_it_claims_gives_no_task_two_pods(warm, proxy):
+    rig, idle = warm(3)
+    proxy.rule = first(2, "PATCH", Delay(after=60))
+    tasks = rig.queue(2)
+    rig.beat()
+    rig.until(lambda: len(rig.keys_with_pods() & {task.ti.key for task in tasks}) == 2)
+    rig.launcher.kill()
+    rig.until(lambda: len(idle_pods(rig)) == 3 and not {*map(name_of, idle)} & {*map(name_of, idle_pods(rig))})
+    assert all(is_warm(rig.pod_of(task)) for task in tasks)
+    rig.succeed(tasks)
+    assert [rig.outcome(task)[0] for task in tasks] == ["success"] * 2

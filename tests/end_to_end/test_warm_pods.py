@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from airflow_fastpod.labels import OWNER_LABEL
 from airflow_fastpod.sandbox.postgres import query
-from airflow_fastpod.warm.keys import IDLE_OWNER_LABEL
 from tests.support.rig import label, wait_for
 
 DAG = """
@@ -40,7 +40,7 @@ def test_tasks_share_warm_pods_and_see_nothing_of_each_other(install, cluster, n
     airflow.start_api_server()
 
     def ready_pods():
-        idle = (pod for pod in cluster.admin.pods(namespace) if label(pod, IDLE_OWNER_LABEL))
+        idle = (pod for pod in cluster.admin.pods(namespace) if label(pod, OWNER_LABEL))
         return [pod for pod in idle if any(entry["ready"] for entry in pod["status"].get("containerStatuses", ()))]
 
     (waiting,) = wait_for(ready_pods, 180)

@@ -4,15 +4,15 @@ import json
 
 import pytest
 
+from airflow_fastpod.labels import OWNER_LABEL
 from airflow_fastpod.warm.agent import EXIT_NOT_BEGUN, EXIT_NOT_REUSABLE
-from airflow_fastpod.warm.keys import IDLE_OWNER_LABEL
 from tests.kubelet.site import container_state, container_status, wait_for
 
 fresh_and_reused = pytest.mark.parametrize("max_tasks", [1, 5], ids=["fresh", "reused"])
 
 
 def idle_pods(site):
-    pods = (pod for pod in site.watch.pods() if IDLE_OWNER_LABEL in pod["metadata"]["labels"])
+    pods = (pod for pod in site.watch.pods() if OWNER_LABEL in pod["metadata"]["labels"])
     return [pod for pod in pods if container_status(pod).get("ready") and not site.watch.is_gone(pod)]
 
 

@@ -53,6 +53,7 @@ class PodTracker:
         self._skip_cache = skip_cache
         self._reporter = reporter
         self._pods: dict[str, _Tracked] = {}
+        self.waiting_for_room: set[str] = set()  # the UIDs of the pods that the nodes are too full for
 
     def observe(self, pod: Pod, *, missed_by_watch: bool = False) -> None:
         """Take in a pod from the watch, a list or a reply."""
@@ -180,6 +181,7 @@ class PodTracker:
 
     def _record_end(self, uid: str) -> None:
         self._queue.live_pods.discard(uid)
+        self.waiting_for_room.discard(uid)
         if self._queue.pod_limit:
             self._queue.wake()
 
@@ -193,9 +195,11 @@ class PodTracker:
     def _record_placement(self, tracked: _Tracked, pod: Pod, state: PodState) -> None:
         if state.node and (tracked.shape or not (tracked.state and tracked.state.node)):
             tracked.shape = ""
+            self.waiting_for_room.discard(tracked.pod.uid)
             self._cache.unschedulable.placed_or_gone(pod.shape, tracked.pod.uid)
         elif state.wait and state.wait.reason is WaitReason.UNSCHEDULABLE and state.deletion_grace is None:
-            if not tracked.shape and _LACK_OF_ROOM.search(state.wait.detail):
+            if tracked.pod.uid not in self.waiting_for_room and _LACK_OF_ROOM.search(state.wait.detail):
+                self.waiting_for_room.add(tracked.pod.uid)
                 self.on_full_cluster()
             tracked.shape = pod.shape
             self._cache.unschedulable.unschedulable(pod.shape, tracked.pod.uid, state.wait.detail)

@@ -31,17 +31,19 @@ async def patch(client: ApiClient, namespace: str, name: str, operations: bytes)
     await client.request("PATCH", pods_path(namespace, name), operations, accept=METADATA_ONLY, content_type=JSON_PATCH)
 
 
-async def delete(client: ApiClient, pod: Pod) -> None:
-    """Delete a pod, unless it has changed since it was read, as it has if a claim has landed."""
+async def delete(client: ApiClient, pod: Pod, grace_seconds: int | None = 1) -> None:
+    """Delete a pod, unless it has changed since it was read, as it has if a claim has landed.
+
+    By default its grace period is cut short: it has no task to finish, and a sidecar might take all of it.
+    """
     metadata = pod.metadata
     preconditions = {"uid": metadata.uid, "resourceVersion": metadata.resource_version}
-    # It has no task to finish, and a sidecar would take the whole grace period of the template.
-    body = msgspec.json.encode({"gracePeriodSeconds": 1, "preconditions": preconditions})
+    body = msgspec.json.encode({"gracePeriodSeconds": grace_seconds, "preconditions": preconditions})
     with contextlib.suppress(NotFoundError):
         await client.request("DELETE", pods_path(metadata.namespace, metadata.name), body, accept=METADATA_ONLY)
 
 
-async def remove(client: ApiClient, pod: Pod, owner: str) -> None:
+async def remove(client: ApiClient, pod: Pod, owner: str, *, will_see_end: bool) -> None:
     """Get rid of a pod that has no unfinished task.
 
     A pod that has run a task may still be running its callbacks or uploading its log, so its agent is asked to end
@@ -50,6 +52,10 @@ async def remove(client: ApiClient, pod: Pod, owner: str) -> None:
     metadata = pod.metadata
     if pod_state(pod).ended or not (pod.launch or USED_ANNOTATION in metadata.annotations):
         await delete(client, pod)
+        return
+    if not pod.launch and not will_see_end:
+        # An agent that has seen its release keeps SIGTERM from the last task, which so gets the grace period.
+        await delete(client, pod, grace_seconds=None)
         return
     if pod.launch:
         await patch(client, metadata.namespace, metadata.name, release_patch(metadata.uid, owner, pod.launch))

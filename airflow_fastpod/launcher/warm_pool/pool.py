@@ -81,10 +81,9 @@ class WarmPool:
         # Pods that are being removed, each with its finished launch. They may still count against a quota.
         self._leaving: TTLCache[str, tuple[PodRef, str]] = TTLCache(10_000, 30, clock)
         self._removals: dict[str, bool] = {}  # whether the pod has changed since its removal began
-        self._paused_until: dict[str, float] = {}  # by namespace, and under "" for all
-        self._failures: LRUCache[str, tuple[int, float]] = LRUCache(
-            1000
-        )  # by configuration: how many, and when to retry
+        self._paused_until: dict[str, float] = {}  # by namespace
+        # By configuration: how often its pods have failed in a row, and when to try again.
+        self._failures: LRUCache[str, tuple[int, float]] = LRUCache(1000)
 
     @property
     def idle_pods(self) -> int:
@@ -126,11 +125,11 @@ class WarmPool:
         pod.is_claimed, pod.free_since = False, now
         return True
 
-    def give_way(self, namespace: str = "") -> bool:
-        """Remove the idle pods of a namespace, or all, for a while. Return whether any may still be taking up room."""
+    def give_way(self, namespace: str) -> bool:
+        """Remove the idle pods of a namespace for a while. Return whether any may still count against its quota."""
         self._paused_until[namespace] = self._clock() + _GIVE_WAY_SECONDS
         self.rebalance()
-        return any(namespace in ("", ref.namespace) for ref, _ in self._leaving.values())
+        return any(ref.namespace == namespace for ref, _ in self._leaving.values())
 
     def observe(self, pod: Pod) -> bool:
         """Take in an event of a warm pod. Return False if the pod serves a task, and so is the tracker's."""
@@ -206,7 +205,8 @@ class WarmPool:
         return max(pod.tasks_run, 1) < max_tasks and now - pod.patched_at < _SHORT_TASK_SECONDS
 
     def _is_paused(self, config: WarmPodConfig, now: float) -> bool:
-        return now < max(self._paused_until.get(config.namespace, 0), self._paused_until.get("", 0))
+        # New idle pods could take, bit by bit, the room that a larger pod is waiting for.
+        return bool(self._tracker.waiting_for_room) or now < self._paused_until.get(config.namespace, 0)
 
     def _may_create(self, config: WarmPodConfig, now: float) -> bool:
         if failure := self._failures.get(config.key):
@@ -266,7 +266,7 @@ class WarmPool:
                     self._leaving.pop(ref.name, None)
                     self._tracker.observe(pod)
                 elif pod and not pod.metadata.deletion_timestamp and pod.owner == self._tracker.owner:
-                    await calls.remove(self._client, pod, self._tracker.owner)
+                    await calls.remove(self._client, pod, self._tracker.owner, will_see_end=self._size > 0)
             except RefusedError as refusal:
                 self._reporter.warn(
                     "warm removal", f"Cannot remove warm pod {ref}: {refusal}. Its agent ends by itself."

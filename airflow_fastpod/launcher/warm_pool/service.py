@@ -28,7 +28,8 @@ class WarmService:
         self._pool = pool = WarmPool(config, client, queue, tracker, reporter, clock)
         self._claimer = PodClaimer(pool, client, queue, tracker, reporter, creator.create)
         tracker.pool_takes = pool.observe
-        tracker.on_full_cluster = creator.on_full_quota = pool.give_way
+        tracker.on_full_cluster = pool.rebalance
+        creator.on_full_quota = pool.give_way
 
     def handles(self, command: protocol.Command) -> bool:
         """Act on a command, and return whether that is all that it needs."""
