@@ -51,6 +51,10 @@ def task_log(airflow, task_id):
     return [json.loads(line)["event"] for line in reply.data.splitlines()]
 
 
+def has_wait_entry(airflow, task_id):
+    return query(airflow.database_url, "SELECT 1 FROM log WHERE event = 'pod waiting' AND task_id = %s", task_id)
+
+
 @pytest.fixture
 def airflow(install, cluster, namespace, new_namespace):
     full = new_namespace()
@@ -76,7 +80,7 @@ def test_every_reason_can_be_found(airflow, cluster, namespace):
     airflow.start_api_server()
     cause = airflow.home / "cause"
     wait_for(lambda: cause.exists() and cause.read_text(), 180)
-    wait_for(lambda: query(airflow.database_url, "SELECT 1 FROM log WHERE event = 'pod waiting' AND task_id = 'held'"))
+    wait_for(lambda: has_wait_entry(airflow, "held"))
 
     assert 'Invalid value: "My_Pod"' in cause.read_text()
     assert task_log(airflow, "refused")[-1] == f"Pod failed: {cause.read_text()}"
@@ -97,6 +101,6 @@ def test_every_reason_can_be_found(airflow, cluster, namespace):
     assert "so reasons come from the audit log" in text
     assert f"quota in namespace {airflow.full_namespace}: " in text
 
-    query(airflow.database_url, "UPDATE task_instance SET queued_dttm = queued_dttm - interval '1 minute'")
+    wait_for(lambda: has_wait_entry(airflow, "no_node"))  # which takes as long as doctor allows a task to wait
     warnings = findings(run("fastpod", "doctor", "--json", environment=airflow.environment), "warning")
     assert any(f"in namespace {namespace}, 1 task waits (unschedulable)" in line for line in warnings), warnings
