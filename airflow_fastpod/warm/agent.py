@@ -125,6 +125,16 @@ def has_children() -> bool:
     return True
 
 
+def poll_when_empty(selector: Any) -> None:
+    """Keep the supervisor from sleeping on a selector that has no sockets left.
+
+    A task's sockets close a moment before its exit can be seen. A supervisor that looks in between sleeps until its
+    next heartbeat, and the pod's next task would wait for those seconds.
+    """
+    select = selector.select
+    selector.select = lambda timeout=None: select(timeout if selector.get_map() else POLL_SECONDS)
+
+
 def exit_code_of(work: Callable[[], None]) -> int:
     """Run `work` and the exit handlers as the interpreter would, but skip its slow teardown of every module."""
     code = 0
@@ -248,6 +258,8 @@ class Agent:
         wait = self.supervisor.ActivitySubprocess.wait
 
         def wait_and_record(process: Any) -> Any:
+            with contextlib.suppress(AttributeError):
+                poll_when_empty(process.selector)
             codes.append(wait(process))
             return codes[-1]
 

@@ -129,6 +129,16 @@ def test_next_claim_waits_for_the_last_task_and_none_runs_twice(new_pod):
     assert pod.lines() == ["begun", "ended", "second"]
 
 
+def test_supervisor_does_not_sleep_once_its_tasks_sockets_have_closed(new_pod):
+    pod = new_pod(5)
+    pod.claim(
+        "import selectors; from airflow.sdk.execution_time.supervisor import *\n"
+        "t = ActivitySubprocess(); t.code = 0; t.selector = selectors.DefaultSelector(); t.wait()\n"
+        "print(t.selector.select(timeout=3600))"
+    )
+    assert pod.lines(1) == ["[]"]
+
+
 def test_pod_that_nobody_releases_ends_as_a_cold_pod_does(new_pod):
     pod = new_pod(5, release_seconds=0.1)
     pod.claim("pass")
