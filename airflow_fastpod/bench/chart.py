@@ -50,7 +50,7 @@ _COLOURS = {
 
 
 def draw(results: Results, path: Path) -> bool:
-    """False if the results hold nothing that is charted."""
+    """Write the chart, and return whether the results held anything to draw."""
     panels = [
         (title, better, bars)
         for scenario, metric, title, better in _PANELS

@@ -1,4 +1,4 @@
-"""One contender's process: an executor in a loop like the scheduler's, on real task rows, led by the benchmark."""
+"""A contender's process. It runs an executor in a loop like the scheduler's, and takes commands from the benchmark."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class ExecutorLoop:
     # Commands
 
     def ready(self) -> None:
-        """Answered once the imports are done."""
+        """Do nothing. The answer shows that the imports are done."""
 
     def start(self, *, busy: bool = False) -> float:
         began = time.monotonic()
@@ -80,7 +80,7 @@ class ExecutorLoop:
         self._beating, self._job = False, new_job()
 
     def settle(self) -> None:
-        """Put start-up behind us: it is no part of a task's cost."""
+        """Run the first heartbeat, whose start-up work is no part of a task's cost."""
         self._beat()
         gc.collect()
 
@@ -88,7 +88,7 @@ class ExecutorLoop:
         self._beating = False
 
     def prepare(self, count: int, dag_id: str = "bench", requests: dict[str, str] | None = None) -> str:
-        """Write the rows of the batch that the next `queue` hands over. Returns their run id."""
+        """Write the task instances that the next `queue` hands over, and return their run id."""
         config = building.requesting(requests) if requests else None
         batch = _batch(count, dag_id, config)
         queue_rows(batch, self._job)
@@ -109,7 +109,7 @@ class ExecutorLoop:
         return {"loop_seconds": self._loop_seconds, "longest": self._longest, "events": self._events}
 
     def bodies(self, count: int, template: str, namespace: str, job_state: str = "running") -> list[bytes]:
-        """Ready pods of another scheduler."""
+        """Return the request bodies of pods that belong to another scheduler."""
         builder = PodBuilder(Defaults(namespace, None, template), Options(), TemplateCache(print))
         job, batch = new_job(job_state), _batch(count, "other", None)
         if job_state != "running":  # the sweep takes only the pods of tasks that it knows as finished
@@ -117,7 +117,7 @@ class ExecutorLoop:
         return [builder.build(PodConfig(), identify(task, str(job)), "other").body for task in batch]
 
     def clean_template(self, path: str, namespace: str) -> tuple[Any, bytes] | str:
-        """The template in wire form and one pod made from it, or what is wrong with it."""
+        """Return the template in wire form and one pod made from it, or what is wrong with it."""
         try:
             return to_wire(TemplateCache(print).get(path).pod), self.bodies(1, path, namespace)[0]
         except PodBuildError as error:

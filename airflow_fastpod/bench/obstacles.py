@@ -1,4 +1,4 @@
-"""Scenarios in which something stands in the way: a backlog of finished pods, and a full quota."""
+"""The scenarios with a backlog of finished pods, and with a full quota."""
 
 from __future__ import annotations
 

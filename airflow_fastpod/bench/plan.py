@@ -1,4 +1,4 @@
-"""Who is compared, and under what load."""
+"""The executors that the benchmark compares, and the loads that it uses."""
 
 from __future__ import annotations
 

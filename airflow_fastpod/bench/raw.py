@@ -1,4 +1,4 @@
-"""Ready pods posted straight to the API server: the limit for any executor, and the pods that scenarios start from."""
+"""Makes calls straight to the API server, to measure the limit for any executor, and to set scenarios up."""
 
 from __future__ import annotations
 

@@ -56,7 +56,7 @@ def scheduler(scenario: Scenario) -> None:
 
 
 def tuning(scenario: Scenario) -> None:
-    """Fastpod alone, with each of Airflow's limits in turn put back to what it is as shipped."""
+    """Measure fastpod alone, with each of Airflow's limits in turn put back to what it is as shipped."""
     airflow = _install(scenario)
     cases: dict[str, dict[str, object]] = {"all raised": {}}
     cases |= {f"{name} = {shipped}": {name: shipped} for name, (_, shipped) in _RAISED_AND_SHIPPED.items()}

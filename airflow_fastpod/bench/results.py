@@ -50,7 +50,7 @@ class Results(msgspec.Struct):
         return list(dict.fromkeys(item.scenario for item in self.measurements))
 
     def tabulate(self, scenario: str, corner: str) -> tuple[list[str], list[list[str]]]:
-        """Headers and rows: a column for each contender, and a row for each metric."""
+        """Return headers and rows: a column for each contender, and a row for each metric."""
         items = [item for item in self.measurements if item.scenario == scenario]
         contenders = list(dict.fromkeys(item.contender for item in items))
         rows = [

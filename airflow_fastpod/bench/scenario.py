@@ -1,4 +1,4 @@
-"""A fresh cluster for one scenario, and the means to put contenders and load on it."""
+"""Gives one scenario a fresh cluster, and starts executors and nodes on it."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class Scenario:
         self.run.show_step(f"{self.name}: {step}")
 
     def relay(self, latency_ms: int) -> int:
-        """A port at which the API server is this far away."""
+        """Return a port at which the API server is this far away."""
         if not latency_ms:
             return self.cluster.port
         port = free_port()
@@ -123,14 +123,14 @@ class Scenario:
             raise FastPodError(f"{self.name}: {contender} ran only {ran} of {count} tasks exactly once.")
 
     def connection(self, *, as_contender: bool) -> Connect:
-        """A contender's way to the API server, or the direct way for setting a scenario up."""
+        """Return a contender's way to the API server, or the direct way for setting a scenario up."""
         host = f"https://127.0.0.1:{self.port if as_contender else self.cluster.port}"
         token = self.cluster.scheduler_token if as_contender else self.admin.token
         return Connect(host, {"Authorization": f"Bearer {token}"}, ca_file=self.admin.ca_file)
 
 
 class ExecutorProcess:
-    """The benchmark's side of one contender's process, which has a namespace to itself."""
+    """Controls and measures one contender's process, which has a namespace to itself."""
 
     def __init__(self, scenario: Scenario, contender: Contender, settings: Mapping[str, object]) -> None:
         self.name = contender.name
@@ -158,7 +158,7 @@ class ExecutorProcess:
             raise self.program.failure(f"({self.name}) ended") from None
 
     def wait_for_pods(self, count: int) -> float:
-        """The moment at which the namespace has just this many. Asks seldom until it is near, to spare the server."""
+        """Wait until the namespace has exactly this many, and return the time. It asks seldom, to spare the server."""
         deadline = time.monotonic() + TIMEOUT_SECONDS
         while missing := abs(count - self._scenario.admin.count_pods(self.namespace)):
             self.program.check_alive()

@@ -41,7 +41,7 @@ class OrphanedCallbacks:
             self._search.list_pods(f"{CALLBACK_LABEL},{NOT_DONE_SELECTOR}", lambda pods: self._recover(earlier, pods))
 
     def _others(self) -> dict[str, str | None]:
-        """Return the unfinished callbacks that are not in our hands, each with the executor that it names."""
+        """Return the unfinished callbacks that this executor does not have, each with the executor that it names."""
         ours = self._store.slots.keys() | compat.queued_callbacks(self._executor).keys()
         ours |= {launch.task.key for launch in self._store.launches.values() if launch.task.is_callback}
         unfinished = self._database.unfinished_callbacks().items()
