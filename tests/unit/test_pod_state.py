@@ -11,7 +11,7 @@ from airflow_fastpod.warm.agent import WORKER_MODULE
 from tests.support import kubelet
 from tests.support.kubelet import container, exited
 
-ID = str(uuid.uuid4())
+ID = "0199f1c2-7a3b-7c4d-8e5f-123456789abc"
 WORKLOAD = json.dumps({"token": "t", "ti": {"dag_version_id": str(uuid.uuid4()), "id": ID}})
 ARGS = ["python", "-m", WORKER_MODULE, "--json-string", WORKLOAD]
 
