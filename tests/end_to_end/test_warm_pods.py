@@ -56,5 +56,6 @@ def test_tasks_share_warm_pods_and_see_nothing_of_each_other(install, cluster, n
     assert not pods[-1].startswith("airflow-warm-")
     assert query(airflow.database_url, "SELECT hostname FROM task_instance ORDER BY task_id") == [(p,) for p in pods]
 
+    wait_for(lambda: len(ready_pods()) == len(cluster.admin.pods(namespace)) == 1)
     scheduler.process.terminate()
     wait_for(lambda: not cluster.admin.pods(namespace))
