@@ -324,7 +324,7 @@ def _clean_up(launch: Launch, policy: Policy, now: float) -> Action:
     is_unmarked = PodAction.MARK_REPLACED not in (*pod.done, *pod.refusals)
     if lingers and is_unmarked and pod.in_flight in (None, PodAction.MARK_REPLACED) and _may_get_successor(launch):
         runs_the_task = pod.is_live and launch.intent is not Intent.WITHDRAW and not isinstance(action, Close)
-        if not runs_the_task:
+        if not runs_the_task or _was_overtaken(launch, pod):
             mark = _act(launch, pod, PodAction.MARK_REPLACED, policy, now)
             return action if mark is _WAIT and isinstance(action, WaitUntil) else mark
     return action
@@ -390,6 +390,13 @@ def _clean_up_warm(launch: Launch, pod: PodRecord, policy: Policy, now: float) -
     if policy.reuses_pods and launch.outcome and PodAction.REUSE not in pod.refusals:
         return _act(launch, pod, PodAction.REUSE, policy, now)
     return _WAIT
+
+
+def _was_overtaken(launch: Launch, pod: PodRecord) -> bool:
+    """Return whether the cold pod that was started beside a slow warm one has begun the task."""
+    is_running = launch.task_instance is not None and launch.task_instance.state == "running"
+    is_slow = isinstance(launch.outcome, Replace) and launch.outcome.starts_cold
+    return is_slow and is_running and not launch.was_started_by(pod.ref)
 
 
 def _may_get_successor(launch: Launch) -> bool:

@@ -172,6 +172,8 @@ def test_slow_pod_gets_a_cold_one_beside_it_and_the_first_to_start_counts(warm, 
     first_pod, second_pod = (cold, idle) if winner == "cold" else (idle, cold)
     start_on(rig, task, first_pod)
     rig.set_status(first_pod, kubelet.RUNNING)
+    if winner == "cold":  # live logs need exactly one pod with the task's labels
+        rig.until(lambda: [label(pod, "run_id") for pod in rig.pods_of(task)].count(task.ti.run_id) == 1)
     rig.set_status(second_pod, kubelet.failed(1))  # Airflow has refused it the task
     rig.run_for(1.5)
     assert (rig.slots, dict(rig.events), is_gone(rig, first_pod)) == (1, {}, False)

@@ -55,6 +55,7 @@ def warm_up(site):
 
 def test_each_task_gets_a_fresh_warm_pod_with_live_logs(site, warm_up):
     settings = warm_up(1)
+    site.trigger("plain", settings).result()  # Airflow's API server takes seconds over its first task
     waiting = {pod["metadata"]["name"] for pod in idle_pods(site)}
     run = site.trigger("warm_waits", settings)
     run.wait_until_running()
