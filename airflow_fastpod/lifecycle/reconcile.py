@@ -340,7 +340,9 @@ def _await_callback_result(launch: Launch, policy: Policy, now: float) -> Action
 
 def _clean_up_ended(launch: Launch, pod: PodRecord, policy: Policy, now: float) -> Action:
     state, outcome = pod.state, launch.outcome
-    must_go = launch.intent is Intent.REVOKE or bool(outcome and outcome.delete_pod)
+    # A cold pod fails if the slow warm pod beside it has begun the task first. That is nothing to keep.
+    was_refused = launch.task.starts_cold and not state.is_warm and launch.hostname.startswith(NAME_PREFIX)
+    must_go = launch.intent is Intent.REVOKE or was_refused or bool(outcome and outcome.delete_pod)
     keep = not must_go and policy.keeps_pod(failed=state.phase is Phase.FAILED or bool(outcome and outcome.cause))
     if state.stopped:
         mark = PodAction.MARK_DONE_AND_REPLACED if _may_get_successor(launch) else PodAction.MARK_DONE

@@ -180,7 +180,7 @@ def test_slow_pod_gets_a_cold_one_beside_it_and_the_first_to_start_counts(warm, 
     rig.set_rows([task], "success")
     rig.set_status(first_pod, kubelet.SUCCEEDED)
     assert rig.outcome(task)[0] == "success"
-    rig.until(lambda: is_gone(rig, first_pod))
+    rig.until(lambda: not rig.pods_of(task))
 
 
 def test_reuse_stays_within_one_dag_and_the_limit(warm, proxy):

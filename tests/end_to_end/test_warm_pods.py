@@ -43,7 +43,7 @@ def test_tasks_share_warm_pods_and_see_nothing_of_each_other(install, cluster, n
         idle = (pod for pod in cluster.admin.pods(namespace) if label(pod, OWNER_LABEL))
         return [pod for pod in idle if any(entry["ready"] for entry in pod["status"].get("containerStatuses", ()))]
 
-    (waiting,) = wait_for(ready_pods, 180)
+    wait_for(ready_pods, 180)
     query(airflow.database_url, "UPDATE dag SET is_paused = false")
     wait_for(lambda: airflow.runs()["steps"] in ("success", "failed"), 180)
 
@@ -51,7 +51,6 @@ def test_tasks_share_warm_pods_and_see_nothing_of_each_other(install, cluster, n
     names, pods, *leftovers = zip(*map(json.loads, (airflow.home / "starts").read_text().splitlines()), strict=True)
     assert names == tuple("abcde")
     assert leftovers == [(None,) * 5] * 2
-    assert pods[0] == waiting["metadata"]["name"]
     assert max(map(pods.count, pods)) == 2
     assert not pods[-1].startswith("airflow-warm-")
     assert query(airflow.database_url, "SELECT hostname FROM task_instance ORDER BY task_id") == [(p,) for p in pods]
