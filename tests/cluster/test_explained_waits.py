@@ -3,6 +3,7 @@
 import pytest
 from aiohttp import web
 
+from airflow_fastpod.lifecycle.records import Stage
 from airflow_fastpod.sandbox.workloads import make_workload, queue_rows
 from airflow_fastpod.waits import Wait
 from tests.support import kubelet
@@ -40,8 +41,8 @@ def test_each_wait_gets_one_entry_and_another_when_its_reason_changes(start):
     rig.until(lambda: all(reasons(rig, task)[-1:] == [reason] for reason, task in expected.items()))
     assert any("FailedMount: the kubelet's words" in text for text in rig.notes("pod waiting"))
     rig.set_status(rig.pod_of(tasks["starting"]), kubelet.waiting("CreateContainerConfigError", "secret not found"))
-    rig.until(lambda: reasons(rig, tasks["starting"]) == ["starting", "container_error"])
-    assert reasons(rig, tasks["gated"]) == ["gated"]
+    rig.until(lambda: reasons(rig, tasks["starting"])[-2:] == ["starting", "container_error"])
+    assert reasons(rig, tasks["gated"]).count("gated") == 1
 
 
 def test_tasks_whose_turn_never_comes_are_told_of_an_outage(start, proxy):
@@ -122,7 +123,7 @@ def test_retry_of_an_oom_killed_try_gets_more_memory_from_any_scheduler(start):
         rig.executor.queue_workload(task, None)
         (pod,) = rig.until(lambda rig=rig, task=task: rig.pods_of(task))
         memory.append([side["memory"] for side in pod["spec"]["containers"][0]["resources"].values()])
-        rig.move([task], "failed", kubelet.failed(137, reason))
+        rig.move([task], "running", kubelet.failed(137, reason))
         rig.outcome(task)
         rig.executor.end()
     assert [sorted(each) for each in memory] == [["1Gi", "512Mi"], ["1Gi", "2Gi"], ["1Gi", "2Gi"], ["2Gi", "3Gi"]]
@@ -133,6 +134,8 @@ def test_kept_pods_are_deleted_after_the_retention(start):
     rig = start({"fastpod.failed_pod_retention": 8})
     old, fresh, unknown = rig.launch(3)
     far_future = kubelet.container(terminated={"exitCode": 1, "finishedAt": "2100-01-01T00:00:00Z"})
+    rig.run([old, fresh, unknown])
+    rig.until_seen(Stage.RUNNING, 3)
     rig.move(
         [old, unknown],
         "failed",

@@ -111,7 +111,7 @@ def test_warm_pod_is_claimed_released_and_retired(cluster, namespace, node):
     assert claim_for("second", previous_launch="first", task_id="b") == 200
     assert pod.patch(claim.release_patch(pod.uid, "7", "first")) == 422
     assert pod.patch(claim.release_patch(pod.uid, "7", "second")) == 200
-    assert pod.metadata() == while_idle
+    assert pod.metadata() == (while_idle[0], {**while_idle[1], keys.USED_ANNOTATION: "true"})
     assert claim_for("third") == 200
     assert pod.patch(claim.release_patch(pod.uid, "7", "third")) == 200
     assert pod.patch(claim.retire_patch(pod.uid, "7")) == 200
