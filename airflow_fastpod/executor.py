@@ -185,7 +185,9 @@ class FastPodKubernetesExecutor(KubernetesExecutor):
             task, _, text = first[event]
             whom = f"{tuple(task.name)}{f' and {count - 1} more' if count > 1 else ''}"
             if event == "pod waiting":
-                self._safe_log.warn_rarely(text.partition(": ")[0], f"Holding pods: {whom}. {text}")
+                self._safe_log.warn_rarely(
+                    (text.partition(": ")[0], text.rpartition(" ")[2]), f"Holding pods: {whom}. {text}"
+                )
             elif event != "pod output":
                 self._safe_log.warn(f"{whom}: {event}. {text}")
 

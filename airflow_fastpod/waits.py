@@ -7,7 +7,8 @@ from enum import Enum
 
 import msgspec
 
-_AUDIT_TEXT = re.compile(r"The task's pod waits in namespace (\S*?)(?: \((\w+)\))?: (.*)", re.DOTALL)
+_AUDIT_TEXT = re.compile(r"The task's pod waits in namespace (\S*): (.*?)(?: \(([a-z_]+)\))?", re.DOTALL)
+_LONGEST_DETAIL = 1800  # leaves room for the reason within the length to which all outgoing text is cut
 
 
 class WaitReason(str, Enum):
@@ -39,14 +40,16 @@ class Wait(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     def audit_text(self) -> str:
         """Return the text of the `pod waiting` entry in the task's audit log."""
-        return f"The task's pod waits in namespace {self.namespace} ({self.reason.value}): {self.detail}"
+        return (
+            f"The task's pod waits in namespace {self.namespace}: {self.detail[:_LONGEST_DETAIL]} ({self.reason.value})"
+        )
 
     @classmethod
     def from_audit_text(cls, text: str) -> Wait | None:
         """Read a `pod waiting` entry back. Return None if the text is not one."""
         if not (match := _AUDIT_TEXT.fullmatch(text)):
             return None
-        namespace, reason, detail = match.groups()
-        # Release 0.1 named no reason, and wrote entries for only these two.
+        namespace, detail, reason = match.groups()
+        # An entry without a reason is from a release that wrote them for only these two.
         reason = reason or ("quota" if "exceeded quota" in detail else "unschedulable")
-        return cls(WaitReason(reason), namespace, detail) if reason in set(WaitReason) else None
+        return cls(WaitReason(reason), namespace, detail) if reason in {each.value for each in WaitReason} else None
