@@ -101,6 +101,7 @@ def test_warm_pod_is_claimed_released_and_retired(cluster, namespace, node):
             wait_for(lambda: f"{launch} {idle.name}" in pod.log())
             found_labels, found_annotations = pod.metadata()
             assert found_annotations.pop(keys.CLAIM_ANNOTATION)
+            assert found_annotations.pop(keys.USED_ANNOTATION, None) == ("true" if launch == "third" else None)
             assert found_labels == {**labels, keys.CONFIG_LABEL: config.key}
             assert found_annotations == {**annotations, "cni": "kept"}
         return status
