@@ -20,7 +20,7 @@ from airflow_fastpod.protocol import Command, Configure, Connect, FrameDecoder, 
 from airflow_fastpod.redaction import explain, safe_traceback
 
 _TICK_SECONDS = 0.5
-_CLEAN_UP_SECONDS = 1.0
+_CLEAN_UP_SECONDS = 3.0
 
 
 class _Channel(asyncio.Protocol):

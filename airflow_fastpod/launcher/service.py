@@ -17,7 +17,7 @@ from airflow_fastpod.launcher.informer.watch import Watch
 from airflow_fastpod.launcher.list_pods import list_pods
 from airflow_fastpod.launcher.reporter import Reporter
 from airflow_fastpod.launcher.tasks import Clock, spawn
-from airflow_fastpod.launcher.work_queue import CLEAN_UP, WorkQueue
+from airflow_fastpod.launcher.work_queue import CLEAN_UP, WARM_POOL, WorkQueue
 
 if TYPE_CHECKING:
     from airflow_fastpod.launcher.warm_pool.service import WarmService
@@ -102,7 +102,7 @@ class Service:
         for watch in self._watches.values():
             watch.stop()
         deadline = self._clock() + clean_up_seconds
-        while self._queue.is_busy_with(CLEAN_UP) and self._clock() < deadline:  # noqa: ASYNC110
+        while any(map(self._queue.is_busy_with, (CLEAN_UP, WARM_POOL))) and self._clock() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
 
     def _ensure_watch(self, namespace: str, *, is_worker: bool) -> None:

@@ -21,7 +21,7 @@ from airflow_fastpod.kube.errors import ConflictError, TransientError, Unavailab
 from airflow_fastpod.launcher.reporter import Reporter
 from airflow_fastpod.launcher.tasks import Clock, spawn
 
-CLEAN_UP, SWEEP = "Cleaning up a pod", "Sweeping a pod"
+CLEAN_UP, SWEEP, WARM_POOL = "Cleaning up a pod", "Sweeping a pod", "Keeping a warm pod"
 # How many calls may be in flight for each one that is still free. Of 64, a group gets 52 and a queue 58.
 _GROUP_SHARE, _QUEUE_SHARE = 4, 9
 _MOST_SWEEP_CALLS = 8
@@ -135,6 +135,7 @@ class WorkQueue:
         self._total_in_flight = 0
         self._failing_groups: LRUCache[str, None] = LRUCache(_MOST_FAILING_GROUPS)
         self._waiting: Counter[str] = Counter()
+        self._backing_off: Counter[str] = Counter()
         self._next_start = self._pod_created_at = self._limit_halved_at = -math.inf
         self._timer: asyncio.Handle | None = None
 
@@ -152,7 +153,7 @@ class WorkQueue:
             self._timer = asyncio.get_running_loop().call_later(delay, self._start_calls)
 
     def is_busy_with(self, queue: str) -> bool:
-        return bool(self._waiting[queue] or self._in_flight[queue])
+        return bool(self._waiting[queue] or self._in_flight[queue] or self._backing_off[queue])
 
     def _enqueue(self, entry: _Entry) -> None:
         heapq.heappush(self._queues.setdefault((entry[1].queue, entry[2]), []), entry)
@@ -256,7 +257,12 @@ class WorkQueue:
         cool_down = min(delay, _COOL_DOWN) if isinstance(error, UnavailableError) else 0
         await asyncio.sleep(cool_down)
         if not call.hold_after(error):
-            asyncio.get_running_loop().call_later(delay - cool_down, self.submit, call)
+            self._backing_off[call.queue] += 1
+            asyncio.get_running_loop().call_later(delay - cool_down, self._submit_again, call)
+
+    def _submit_again(self, call: Call) -> None:
+        self._backing_off[call.queue] -= 1
+        self.submit(call)
 
 
 def _as_retry(call: Call) -> _Entry:

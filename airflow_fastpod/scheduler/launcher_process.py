@@ -15,7 +15,7 @@ from pathlib import Path
 
 from airflow_fastpod.protocol import Command, FrameDecoder, Report, Stop, encode_frame
 
-_STOP_SECONDS = 2
+_STOP_SECONDS = 4
 _READ_BYTES = 1 << 18
 
 

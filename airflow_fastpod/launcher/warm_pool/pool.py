@@ -23,14 +23,13 @@ from airflow_fastpod.launcher.informer.tracker import PodTracker
 from airflow_fastpod.launcher.reporter import Reporter
 from airflow_fastpod.launcher.tasks import Clock
 from airflow_fastpod.launcher.warm_pool import calls
-from airflow_fastpod.launcher.work_queue import CLEAN_UP, WorkQueue
+from airflow_fastpod.launcher.work_queue import CLEAN_UP, WARM_POOL, WorkQueue
 from airflow_fastpod.options import Options
 from airflow_fastpod.protocol import Configure, PodRef, WarmPodConfig, WarmRequest
 from airflow_fastpod.warm.claim import release_patch
 from airflow_fastpod.warm.demand import Demand
 from airflow_fastpod.warm.pods import idle_pod
 
-_QUEUE = "Keeping a warm pod"
 _START_SECONDS = 360  # the startup probe allows five minutes for the imports
 # A claim that follows a finished task this soon needs no release, which would make the kubelet slow to pass it on.
 _RELEASE_AFTER_SECONDS = 3
@@ -198,7 +197,7 @@ class WarmPool:
             self._reporter.warn("warm wait", f"Warm pod {pod.ref} is not ready after {age:.0f} s: {pod.wait}")
         elif pod.launch and not pod.is_being_patched and now - pod.free_since > _RELEASE_AFTER_SECONDS:
             pod.is_being_patched = True
-            self._queue.submit(calls.PoolCall(_QUEUE, lambda: self._release(pod)))
+            self._queue.submit(calls.PoolCall(WARM_POOL, lambda: self._release(pod)))
 
     def _returns_soon(self, pod: WarmPod, now: float) -> bool:
         max_tasks = self._options.warm_pod_max_tasks
@@ -235,6 +234,8 @@ class WarmPool:
             try:
                 reply = await self._client.request("POST", pods_path(config.namespace), body, accept=METADATA_ONLY)
                 pod.ref = decode_pod(reply).ref
+                if name not in self._pods:  # it was removed while the create was on its way
+                    self._remove(pod.ref, "")
             except (ApiError, msgspec.DecodeError) as error:
                 self._pods.pop(name, None)  # if it exists after all, the watch shows it, and it is removed
                 words = (
@@ -242,7 +243,7 @@ class WarmPool:
                 )
                 self._record_failure(config, f"creating one fails with {words.replace(secret, '***')}")
 
-        self._queue.submit(calls.PoolCall(_QUEUE, create, needs_permit=True))
+        self._queue.submit(calls.PoolCall(WARM_POOL, create, needs_permit=True))
 
     async def _release(self, pod: WarmPod) -> None:
         operations = release_patch(pod.ref.uid, self._tracker.owner, pod.launch)
