@@ -113,9 +113,10 @@ class Rig:
 
     def beat(self):
         self.executor.heartbeat()
+        names = dict(getattr(self.executor, "_task_coordinates", {}))  # from Airflow 3.4, keys are UUIDs
         for key, (state, info) in self.executor.get_event_buffer().items():
             if (state, info) != ("queued", str(self.job)):
-                self.events[key].append((state, info))
+                self.events[names.get(key, key)].append((state, info))
         if self.executor._task_event_logs:
             with create_session() as session:
                 SchedulerJobRunner._process_task_event_logs(self.executor._task_event_logs, session)
