@@ -5,6 +5,8 @@ No exception leaves these methods, apart from `start`, because it would end the 
 
 from __future__ import annotations
 
+import functools
+import gc
 import os
 import time
 from collections import Counter
@@ -58,6 +60,8 @@ class FastPodKubernetesExecutor(KubernetesExecutor):
         self.scheduler_job_id = str(self.job_id)
         heartbeat = self._heartbeat = Heartbeat(self, settings, self._safe_log)
         self._started_in, self.kube_client = os.getpid(), heartbeat.launcher.credentials.client
+        # A full garbage collection would go over all that Airflow has imported, and stop a heartbeat for 0.3 s.
+        gc.freeze()
         self._safe_log.info(
             f"FastPodKubernetesExecutor {__version__} started: launcher pid {heartbeat.launcher.process.pid}, "
             f"{heartbeat.workloads.builder.options}"
@@ -173,10 +177,11 @@ class FastPodKubernetesExecutor(KubernetesExecutor):
             heartbeat.metrics.count("repairs")
 
     def _write_audit_log(self, entries: list[AuditEntry]) -> None:
+        clean_line = functools.cache(redact)  # thousands of tasks can wait for the same reason
         for task, event, text in entries:
             if not task.is_callback:
                 with self._safe_log.catching("Writing an audit entry"):
-                    cleaned = redact_lines(text, None, len(text)) if event == "pod output" else redact(text)
+                    cleaned = redact_lines(text, None, len(text)) if event == "pod output" else clean_line(text)
                     compat.add_audit_entry(self, task.id, task.name, event, cleaned)
         # Airflow lets go of these before it saves them, and SQLAlchemy then saves empty rows, which fails.
         self._unsaved_audit_entries = list(self._task_event_logs)
@@ -237,6 +242,7 @@ class FastPodKubernetesExecutor(KubernetesExecutor):
     def end(self) -> None:
         heartbeat, self._heartbeat = self._heartbeat, None
         if heartbeat and self._started_in == os.getpid():  # a fork must leave its parent's launcher alone
+            gc.unfreeze()
             with self._safe_log.catching("Stopping the executor"):
                 heartbeat.stop()
                 self._pass_results_on(heartbeat)

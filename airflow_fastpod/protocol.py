@@ -356,9 +356,11 @@ _LENGTH_BYTES = 4
 M = TypeVar("M")
 
 
-def encode_frame(batch: Sequence[Command] | Sequence[Report]) -> bytes:
-    payload = msgspec.msgpack.encode(batch)
-    return len(payload).to_bytes(_LENGTH_BYTES, "big") + payload
+def encode_frame(batch: Sequence[Command] | Sequence[Report]) -> bytearray:
+    frame = bytearray(_LENGTH_BYTES)  # encoded in place, because a batch of pods takes megabytes
+    msgspec.msgpack.Encoder().encode_into(batch, frame, _LENGTH_BYTES)
+    frame[:_LENGTH_BYTES] = (len(frame) - _LENGTH_BYTES).to_bytes(_LENGTH_BYTES, "big")
+    return frame
 
 
 class FrameDecoder(Generic[M]):

@@ -189,7 +189,7 @@ class Heartbeat:
     def _can_wait(self, launches: list[Launch], now: float) -> bool:
         """Return whether these can share a later query, as pods that have ended well can while slots are plenty."""
         return (
-            now - self._read_at < self._timeouts.task_recheck / 10
+            now - self._read_at < self._timeouts.task_recheck / 5
             and len(self.store.slots) < self._settings.parallelism / 2
             and all(launch.pod and launch.pod.state.phase is protocol.Phase.SUCCEEDED for launch in launches)
         )

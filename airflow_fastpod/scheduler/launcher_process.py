@@ -33,7 +33,7 @@ class LauncherProcess:
                 env={**os.environ, "PYTHONPATH": _import_path()},
             )
         self.pid = self._process.pid
-        self._outgoing: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._outgoing: queue.SimpleQueue[bytes | bytearray] = queue.SimpleQueue()
         self._incoming: deque[bytes] = deque()
         self._arrived = threading.Event()
         self._decoder: FrameDecoder[Report] = FrameDecoder(list[Report])

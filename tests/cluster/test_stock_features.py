@@ -1,5 +1,6 @@
 """All that the stock executor does, through ours."""
 
+import gc
 import json
 import threading
 
@@ -54,6 +55,18 @@ def test_constructing_starts_nothing_and_ending_leaves_nothing(start):
     rig.executor.end()
     wait_for(lambda: alive() == before, 5)
     assert len(rig.pods()) == 3, "live pods are left for adoption"
+
+
+def test_garbage_collection_skips_what_was_loaded_before_the_start_and_only_until_the_end(start):
+    def is_examined(value):
+        return any(each is value for each in gc.get_objects())
+
+    loaded_before = [[]]
+    rig = start()
+    assert not is_examined(loaded_before)
+    assert is_examined([[]])
+    rig.executor.end()
+    assert is_examined(loaded_before)
 
 
 @pytest.mark.parametrize("inplace", [True, False])
