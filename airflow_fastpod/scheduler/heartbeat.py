@@ -32,7 +32,8 @@ from airflow_fastpod.scheduler.workloads import Workloads
 
 # Only the immutable path or a slow hook can take this long. The rest is built in the next heartbeat.
 _BUILD_SECONDS = 2.0
-_SEND_SECONDS = 0.1  # in a long batch, the launcher starts on the first pods while the rest are built
+# In a long batch the launcher starts on the first pods, and is kept supplied, while the rest are built.
+_FIRST_PODS, _SEND_SECONDS = 64, 0.1
 _CHEAP_RECHECK_FROM = 500  # with fewer launches, the second query costs more than it saves
 _DATABASE_RETRY_SECONDS = 1.0
 _ADOPTION_POLL_SECONDS = 0.05
@@ -190,7 +191,7 @@ class Heartbeat:
         """Return whether these can share a later query, as pods that have ended well can while slots are plenty."""
         return (
             now - self._read_at < self._timeouts.task_recheck / 5
-            and len(self.store.slots) < self._settings.parallelism / 2
+            and len(launches) < len(self.store.slots) < self._settings.parallelism / 2
             and all(launch.pod and launch.pod.state.phase is protocol.Phase.SUCCEEDED for launch in launches)
         )
 
@@ -245,7 +246,7 @@ class Heartbeat:
             built, now = built + 1, time.monotonic()
             if now - began > _BUILD_SECONDS:
                 break
-            if now - sent > _SEND_SECONDS:
+            if built == _FIRST_PODS or now - sent > _SEND_SECONDS:
                 commands, self.store.commands, sent = self.store.commands, [], now
                 self.launcher.send(commands)
         self.metrics.record_batch(built, now - began)
