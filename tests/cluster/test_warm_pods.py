@@ -205,7 +205,7 @@ def test_reuse_stays_within_one_dag_and_the_limit(warm, proxy):
     for pod in (idle, fresh):
         rig.set_status(pod, kubelet.SUCCEEDED)
     rig.until(lambda: is_gone(rig, idle) and is_gone(rig, fresh))
-    assert (misses(rig), rig.audit) == ({"other_dag"}, [])
+    assert (rig.until(lambda: misses(rig)), rig.audit) == ({"other_dag"}, [])
 
 
 @pytest.mark.parametrize("max_tasks", [1, 5])
