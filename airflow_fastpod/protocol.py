@@ -32,6 +32,9 @@ class TaskName(NamedTuple):
     map_index: int
 
 
+NO_TASK = TaskName("", "", "", 0, -1)
+
+
 class PodRef(_Value, frozen=True):
     namespace: str
     name: str

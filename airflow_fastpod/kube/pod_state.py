@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from airflow_fastpod.kube.pod import ContainerStatus, Pod, StateDetails
-from airflow_fastpod.protocol import ListedPod, Phase, PodState, TaskName
+from airflow_fastpod.protocol import NO_TASK, ListedPod, Phase, PodState
 from airflow_fastpod.redaction import redact
 from airflow_fastpod.waits import Wait, WaitReason
 from airflow_fastpod.warm.agent import EXIT_NOT_REUSABLE
@@ -11,7 +11,6 @@ from airflow_fastpod.warm.agent import EXIT_NOT_REUSABLE
 _ORDINARY_WAITS = ("", "ContainerCreating", "PodInitializing")
 _PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName", "ImageInspectError")
 _NEVER_STARTED = ("StartError", "ContainerCannotRun", "ContainerStatusUnknown")
-_NO_TASK = TaskName("", "", "", 0, -1)
 _LONGEST_CONTAINER_MESSAGE = 500
 
 
@@ -57,7 +56,7 @@ def pod_state(pod: Pod) -> PodState:
 
 def listed_pod(pod: Pod) -> ListedPod | None:
     """Return what adoption and the sweep need of a pod, or None if no executor made it."""
-    task, created = pod.task or (_NO_TASK if pod.is_warm else None), pod.metadata.creation_timestamp
+    task, created = pod.task or (NO_TASK if pod.is_warm else None), pod.metadata.creation_timestamp
     if task is None or created is None:
         return None
     exits = [each.state.terminated for each in (*pod.status.init_container_statuses, *pod.status.container_statuses)]

@@ -28,12 +28,11 @@ from airflow_fastpod.lifecycle.records import (
     Task,
     TaskInstance,
 )
-from airflow_fastpod.protocol import Command, ListedPod, PodAction, PodState, TaskName
+from airflow_fastpod.protocol import NO_TASK, Command, ListedPod, PodAction, PodState
 from airflow_fastpod.waits import Wait, WaitReason
 
 _LONGEST_RELAUNCH_DELAY = 60.0
 _REQUEUE_SECONDS = 60
-_NO_TASK = TaskName("", "", "", 0, -1)
 
 
 class AuditEntry(NamedTuple):
@@ -295,7 +294,7 @@ class Store:
             # A create has landed long after it timed out, or a restored etcd has brought a pod back.
             if seen.owner != self.policy.owner or seen.state.deletion_grace is not None:
                 return None
-            task = Task(None, seen.workload_id, _NO_TASK, is_callback=not seen.pod.is_worker)
+            task = Task(None, seen.workload_id, NO_TASK, is_callback=not seen.pod.is_worker)
             launch = self._open(task, now, Intent.NONE)
         launch.create, launch.pod = None, PodRecord(seen.pod, seen.owner, PodState(), now)
         self._attach_pod(launch, launch.pod)

@@ -12,14 +12,14 @@ from airflow_fastpod.errors import PodBuildError
 from airflow_fastpod.pods.identity import Identity
 from airflow_fastpod.pods.models import Wire
 from airflow_fastpod.pods.shape import is_placed_alone, shape_of
-from airflow_fastpod.protocol import TaskName, WarmPodConfig
+from airflow_fastpod.protocol import NO_TASK, WarmPodConfig
 from airflow_fastpod.warm.agent import WORKER_MODULE
 from airflow_fastpod.warm.pods import StartsCold, pod_config
 
 _MOST_BYTES = 3 * 1024 * 1024  # the API server's own limit
 # This stands where each task's name and arguments go. It is random, so that no user's text can be taken for it.
 _GAP = secrets.token_hex(16)
-PLACEHOLDER = Identity(TaskName("", "", "", 0, -1), _GAP, {}, {}, [_GAP])
+PLACEHOLDER = Identity(NO_TASK, _GAP, {}, {}, [_GAP])
 _TASK_LABELS = ("task_id", "run_id", "try_number", "map_index", "ti_id")
 encode_json = msgspec.json.Encoder(enc_hook=compat.sanitize).encode
 
