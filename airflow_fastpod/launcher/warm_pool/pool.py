@@ -35,6 +35,8 @@ _START_SECONDS = 360  # the startup probe allows five minutes for the imports
 _RELEASE_AFTER_SECONDS = 3
 _KUBELET_SYNC_SECONDS = 1
 _SHORT_TASK_SECONDS = 5  # a pod that will be reused is replaced only once its task has run this long
+# A new pod's imports would take CPU from the task that is starting, so with pods to spare it is created a little later.
+_TASK_START_SECONDS = 0.5
 _GIVE_WAY_SECONDS = 15  # longer than the time between two probes of a quota
 _FIRST_RETRY, _LONGEST_RETRY = 4.0, 300.0
 
@@ -168,7 +170,13 @@ class WarmPool:
         for pod in list(self._pods.values()):
             self._review(pod, now, is_wanted=bool(shares.get(pod.config)) and not self._is_paused(pod.config, now))
         free = [pod for pod in self._pods.values() if not pod.is_claimed]
-        count = Counter(pod.config for pod in self._pods.values() if not pod.is_claimed or self._returns_soon(pod, now))
+        ready = Counter(pod.config for pod in free if pod.is_ready)
+        count = Counter(
+            pod.config
+            for pod in self._pods.values()
+            if not pod.is_claimed
+            or now - pod.patched_at < self._replacement_delay(pod, ready[pod.config], shares.get(pod.config, 0))
+        )
         wanted = [config for config in shares if self._may_create(config, now)]
         while wanted:
             config = max(wanted, key=lambda config: shares[config] - count[config])
@@ -199,9 +207,11 @@ class WarmPool:
             pod.is_being_patched = True
             self._queue.submit(calls.PoolCall(WARM_POOL, lambda: self._release(pod)))
 
-    def _returns_soon(self, pod: WarmPod, now: float) -> bool:
-        max_tasks = self._options.warm_pod_max_tasks
-        return max(pod.tasks_run, 1) < max_tasks and now - pod.patched_at < _SHORT_TASK_SECONDS
+    def _replacement_delay(self, pod: WarmPod, ready: int, share: float) -> float:
+        """Return how long after its claim a pod still counts toward its configuration's share."""
+        if max(pod.tasks_run, 1) < self._options.warm_pod_max_tasks:
+            return _SHORT_TASK_SECONDS
+        return _TASK_START_SECONDS if ready >= share / 2 else 0
 
     def _is_paused(self, config: WarmPodConfig, now: float) -> bool:
         # New idle pods could take, bit by bit, the room that a larger pod is waiting for.
