@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from airflow_fastpod.scheduler.heartbeat import Heartbeat
 
 # In one heartbeat, which keeps it short. The rest stay queued, in priority order, and come with the next ones.
-_MOST_WORKLOADS = 1000
+_MOST_WORKLOADS = 512
 
 
 class FastPodKubernetesExecutor(KubernetesExecutor):

@@ -142,8 +142,8 @@ def test_sweep_goes_behind_new_launches(start, proxy):
 def test_large_batch_is_taken_over_several_short_heartbeats(start, proxy):
     proxy.rule = lambda call: Delay(before=60) if call.verb == "POST" else None
     rig = start()
-    rig.queue(1101)
+    rig.queue(700)
     rig.beat()
-    assert (rig.slots, rig.executor.slots_occupied) == (1000, 1101)
+    assert (rig.slots, rig.executor.slots_occupied) == (512, 700)
     rig.beat()
-    assert rig.slots == 1101
+    assert rig.slots == 700
