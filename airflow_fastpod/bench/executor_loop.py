@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from airflow.providers.cncf.kubernetes.executors.kubernetes_executor import KubernetesExecutor
+from sqlalchemy.orm import configure_mappers
 
 from airflow_fastpod.bench import building
 from airflow_fastpod.errors import PodBuildError
@@ -33,6 +34,7 @@ class ExecutorLoop:
     def __init__(self, *, is_stock: bool) -> None:
         self._kind: Any = KubernetesExecutor if is_stock else FastPodKubernetesExecutor
         self._job = new_job()
+        configure_mappers()  # as a scheduler has by now. Otherwise the first audit entry would pay 0.3 s for it
         self._executor: Any = None
         self._prepared: deque[list[Any]] = deque()
         self._waiting: deque[Any] = deque()
