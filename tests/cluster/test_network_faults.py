@@ -157,7 +157,11 @@ def test_04_silent_connections_are_given_up_on(start, proxy):
     proxy.silence_open_connections()
     rig.succeed(early)
     late = rig.launch(5)
-    assert len(proxy.made("POST")) <= 30 + 2 * 5, "the pool's other dead connections were tried"
+    # On a busy machine a sound connection can miss the deadline too, so only calls on dead ones count.
+    for task in late:
+        creates = [call for call in proxy.made("POST") if str(task.ti.id).encode() in call.body]
+        assert creates
+        assert sum(call.silenced for call in creates) <= 1, "the pool's other dead connections were tried"
     finish_cleanly(rig, early + late)
 
 

@@ -30,6 +30,7 @@ class Call:
     body: bytes
     at: float
     status: int | None = None
+    silenced: bool = False
 
     @property
     def json(self):
@@ -141,6 +142,7 @@ class FaultProxy:
         call = Call(
             verb, request.path, dict(request.query), dict(request.headers), await request.read(), time.monotonic()
         )
+        call.silenced = transport in self._silent
         self.calls.append(call)
         await self._hang_if_silent(transport)
         fault = self.rule and self.rule(call)
