@@ -39,5 +39,5 @@ jobs:
       - run: tox -f "py${PYTHON/./}"
         env:
           PYTHON: ${{ matrix.python }}
-      - run: tox -e mysql
+      - run: tox -e mysql,end_to_end
         if: matrix.python == '3.11'
