@@ -143,6 +143,7 @@ def test_03_a_bookmark_moves_the_watch_on_without_a_list(start, proxy, cluster, 
     # The server sends a bookmark just before a watch's time is up.
     rig = start({"kubernetes_executor.kube_client_request_args": '{"timeout_seconds": 4}'})
     rig.until(lambda: len(proxy.made("LIST", 200)) == 2)  # the watch's, and the sweep's
+    rig.until(lambda: proxy.made("WATCH", 200))  # it sends none for a change from before the watch opened
     stranger = {"metadata": {"name": "stranger"}, "spec": {"containers": [{"name": "main", "image": "any"}]}}
     created = cluster.admin.call("POST", f"/api/v1/namespaces/{new_namespace()}/pods", stranger)
     newest = int(created["metadata"]["resourceVersion"])
