@@ -9,7 +9,7 @@ from aiohttp import web
 from tests.support import kubelet
 from tests.support.fault_proxy import ChangeQuery, Delay, refusal
 from tests.support.pods import asking, override
-from tests.support.rig import label, path_of
+from tests.support.rig import label, path_of, wait_for
 from tests.support.situations import (
     KEEP_PODS,
     MESH_LABELS,
@@ -219,7 +219,8 @@ def put_known_versions_in_the_future(rig):
     rig.proxy.rule = rule
     rig.proxy.calls.clear()
     rig.proxy.cut_watches()
-    rig.until(lambda: rig.proxy.made("WATCH"))
+    # No heartbeats here: a list from the future takes 3 s, so their resyncs could put the watch off for good.
+    wait_for(lambda: rig.proxy.made("WATCH"), 40)
 
 
 def test_39_watch_from_a_version_in_the_future_is_followed_by_a_list(start, proxy):
@@ -237,11 +238,17 @@ def test_39_pod_of_a_finished_task_that_comes_back_is_removed(start, proxy):
     rig = start({"fastpod.resync_period": 1}, watch_silence=2)
     (task,) = rig.launch()
     pod = start_task(rig, task)
-    # To bring a pod back with its UID, its deletion is only feigned: it leaves the watch, and later returns.
-    proxy.rule = lambda call: web.json_response(pod) if call.verb == "DELETE" else None
+
+    def feign_deletion(call):
+        """Take the pod out of the watch before the reply, as a deletion does, but keep its UID for its return."""
+        if call.verb != "DELETE":
+            return None
+        rig.relabel(pod, **{"airflow-worker": None})
+        return web.json_response(pod)
+
+    proxy.rule = feign_deletion
     rig.succeed([task])
-    rig.until(lambda: proxy.made("DELETE"))
-    rig.relabel(pod, **{"airflow-worker": None})
+    rig.until(lambda: proxy.made("DELETE", 200))
     rig.run_for(0.5)
     put_known_versions_in_the_future(rig)
     rig.relabel(pod, **{"airflow-worker": str(rig.job)})
