@@ -25,6 +25,7 @@ REMOTE_TASK_LOG = RemoteStore()
 SCRIPT = """
 import json
 from datetime import datetime, timezone
+import airflow
 from airflow.models import Log, TaskInstance
 from airflow.utils.db import initdb
 from airflow.utils.log.log_reader import TaskLogReader
@@ -47,6 +48,8 @@ with create_session(scoped=False) as session:
     for _ in range(2):
         lines, metadata = TaskLogReader().read_log_chunks(ti, 1, metadata)
         reads.append([line.event for line in lines])
+        if airflow.__version__.startswith("3.2."):
+            del metadata["log_pos"]  # with or without our handler, its reader raises TypeError on going on from there
 print(json.dumps(reads))
 """
 
