@@ -80,6 +80,8 @@ class PodBody:
             pod_labels[labels.CALLBACK_LABEL] = identity.workload_id
         else:
             annotations[labels.TASK_INSTANCE_ANNOTATION] = identity.workload_id
+        if identity.has_uuid_keys:  # last, as in stock, so that neither an override nor a hook changes them
+            compat.add_uuid_keys(pod_labels, annotations, identity.workload_id)
         args = encode_json(identity.args) if self._gap else b""
         body = b"".join((b'{"metadata":', encode_json(metadata), self._before_args, args, self._after_args))
         facts = self._shape, self._labels_digest, self._placed_alone, self._audit_entries, self._warm

@@ -36,6 +36,7 @@ class Identity(NamedTuple):
     args: list[str]
     workload_id: str = ""
     is_callback: bool = False
+    has_uuid_keys: bool = False
 
 
 def task_name(ti: compat.TaskInstance) -> TaskName:

@@ -92,7 +92,7 @@ class Workloads:
             if task.history and task.history.oom_kills and self._settings.policy.raises_memory:
                 config = config._replace(oom_kills=task.history.oom_kills)
             if compat.uses_uuid_keys(self._executor):
-                compat.add_uuid_keys(identity.labels, identity.annotations, task.id)
+                identity = identity._replace(has_uuid_keys=True)
             for warning in executor_config_warnings(executor_config) if executor_config else ():
                 self._log.warn_rarely(warning, f"{task.name.dag_id}.{task.name.task_id}: {warning}")
         else:

@@ -10,7 +10,7 @@ from airflow.providers.cncf.kubernetes.executors.kubernetes_executor import Kube
 from kubernetes import client
 from kubernetes.config import incluster_config
 
-from airflow_fastpod import FastPodKubernetesExecutor
+from airflow_fastpod import FastPodKubernetesExecutor, compat
 from airflow_fastpod.errors import ConfigError
 from airflow_fastpod.lifecycle.records import Stage
 from airflow_fastpod.pods import merge, self_check
@@ -78,7 +78,7 @@ def test_stored_pod_equals_the_one_that_stock_creates(start, cluster, inplace):
         "kubernetes_executor.worker_container_tag": "9",
         "fastpod.inplace_merge": inplace,
     }
-    config = override({"labels": {"team": "x"}}, env=[{"name": "A", "value": "b"}])
+    config = override({"labels": {"team": "x", "ti_id": "mine"}}, env=[{"name": "A", "value": "b"}])
     stored = []
     for kind in (KubernetesExecutor, None):
         rig = start(settings, kind=kind)
@@ -88,6 +88,9 @@ def test_stored_pod_equals_the_one_that_stock_creates(start, cluster, inplace):
         for group in ("labels", "annotations"):
             assert pod["metadata"][group].pop("run_id") == task.ti.run_id
         assert pod["metadata"]["labels"].pop("airflow-worker") == str(rig.job)
+        if compat.uses_uuid_keys(rig.executor):
+            assert pod["metadata"]["labels"].pop("ti_id") == str(task.ti.id)
+            assert pod["metadata"]["annotations"].pop("task_instance_id") == str(task.ti.id)
         stored.append({"spec": pod["spec"], **{group: pod["metadata"][group] for group in ("labels", "annotations")}})
     assert list(self_check.differences(*stored)) == []
     assert stored[1]["spec"]["containers"][0]["image"] == "example.com/worker:9"
