@@ -131,6 +131,7 @@ def test_21_frozen_launcher_does_not_block_the_heartbeat(start):
     assert not psutil.pid_exists(pid)
 
 
+@pytest.mark.usefixtures("postgres")  # on MySQL, Airflow would ask the script for mysqlclient
 def test_21_launcher_ends_with_a_killed_scheduler_whose_fork_keeps_the_socket_open(start):
     start()  # for its settings, which the script inherits
     script = """
