@@ -55,6 +55,10 @@ class Demo:
     def kubelet(self):
         return next(process for process in self.descendants() if process.name() == "kubelet")
 
+    def describe(self):
+        folder = Path(re.search(r"and the rest: (\S+)", self.printed)[1])
+        return self.printed + "".join(log.read_text() for log in folder.glob("airflow-api-server-*.log"))
+
 
 @contextlib.contextmanager
 def kept_demo(*arguments):
@@ -90,12 +94,21 @@ def listening_addresses(processes):
     return {item.laddr.ip for item in psutil.net_connections() if item.status == "LISTEN" and item.pid in pids}
 
 
+def mapped_by_postgres(processes):
+    paths = set()
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):  # each connection has a process, which ends with it
+            if process.name() == "postgres":
+                paths |= {Path(region.path) for region in process.memory_maps()}
+    return paths
+
+
 @pytest.mark.timeout(1200)
 def test_examples_succeed_in_a_sealed_node_and_ctrl_c_leaves_nothing():
     before = machine_settings()
     with kept_demo() as demo:
         demo.read_until("Press Ctrl-C")
-        assert "16 of 16 tasks ended as expected. 19 pods created, 0 left." in demo.printed
+        assert "16 of 16 tasks ended as expected. 19 pods created, 0 left." in demo.printed, demo.describe()
         assert urllib3.request("GET", re.search(r"http://\S+", demo.printed)[0]).status == 200
         assert machine_settings() == before
         assert listening_addresses(demo.descendants()) == {"127.0.0.1"}
@@ -114,19 +127,23 @@ def test_examples_succeed_in_a_sealed_node_and_ctrl_c_leaves_nothing():
     assert machine_settings() == before
 
 
+def test_bridge_keeps_its_mac_address_when_pods_come_and_go():
+    with kept_demo("--dag", "retry") as demo:
+        demo.read_until("Press Ctrl-C")
+        address = Path(f"/proc/{demo.kubelet().pid}/root/sys/class/net/cni0/address")
+        without_pods = address.read_text()
+        demo.shell("kubectl run long --image=apache/airflow --image-pull-policy=Never -- sleep 3600")
+        demo.shell("kubectl wait --for=condition=Ready --timeout=120s pod/long")
+        assert address.read_text() == without_pods
+
+
 def test_sigkill_with_a_container_running_leaves_nothing():
     before, shared_memory = machine_settings(), set(Path("/dev/shm").iterdir())
     with kept_demo("--dag", "retry") as demo:
         demo.read_until("source ")
         demo.shell("kubectl run long --image=apache/airflow --image-pull-policy=Never -- sleep 3600")
         demo.shell("kubectl wait --for=condition=Ready --timeout=120s pod/long")
-        mapped = {
-            Path(region.path)
-            for process in demo.descendants()
-            if process.name() == "postgres"
-            for region in process.memory_maps()
-        }
-        segments = (set(Path("/dev/shm").iterdir()) - shared_memory) & mapped
+        segments = (set(Path("/dev/shm").iterdir()) - shared_memory) & mapped_by_postgres(demo.descendants())
         assert segments
         stop_and_check_that_nothing_is_left(demo, signal.SIGKILL)
     assert machine_settings() == before

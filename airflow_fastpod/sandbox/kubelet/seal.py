@@ -162,6 +162,8 @@ def _set_up_network() -> None:
     for command in (
         "link set lo up",
         "link add cni0 type bridge",
+        # Otherwise it takes one pod's address, and when that changes the other pods cannot reach the node.
+        "link set cni0 address 02:00:00:00:00:01",
         f"address add {NODE_ADDRESS}/24 dev cni0",
         "link set cni0 up",
     ):
