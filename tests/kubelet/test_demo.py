@@ -49,11 +49,24 @@ class Demo:
         source = re.search(r"source \S+", self.printed)[0]
         return subprocess.run(["bash", "-ec", f"{source}; {script}"], capture_output=True, text=True, check=True).stdout
 
+    def start_sleeping_pod(self):
+        self.shell("kubectl run long --image=apache/airflow --image-pull-policy=Never -- sleep 3600")
+        self.shell("kubectl wait --for=condition=Ready --timeout=120s pod/long")
+
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
-    def kubelet(self):
-        return next(process for process in self.descendants() if process.name() == "kubelet")
+    def from_each(self, name, read):
+        """Return what `read` gives for each process of this name. Any process may end while we look."""
+        found = []
+        for process in self.descendants():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if process.name() == name:
+                    found.append(read(process))
+        return found
+
+    def kubelet_folder(self):
+        return self.from_each("kubelet", lambda process: Path(f"/proc/{process.pid}"))[0]
 
     def describe(self):
         folder = Path(re.search(r"and the rest: (\S+)", self.printed)[1])
@@ -71,7 +84,7 @@ def kept_demo(*arguments):
 
 
 def stop_and_check_that_nothing_is_left(demo, number):
-    (cgroup_name,) = set(re.findall(r"/(fastpod-\w+)", Path(f"/proc/{demo.kubelet().pid}/cgroup").read_text()))
+    (cgroup_name,) = set(re.findall(r"/(fastpod-\w+)", (demo.kubelet_folder() / "cgroup").read_text()))
     folders = [hierarchy.folder / cgroup_name for hierarchy in cgroups.own_hierarchies()]
     assert all(folder.is_dir() for folder in folders)  # below our own cgroups
     folders += [Path(path) for path in re.findall(r"/\S*/fastpod-\w+", demo.printed)]
@@ -94,15 +107,6 @@ def listening_addresses(processes):
     return {item.laddr.ip for item in psutil.net_connections() if item.status == "LISTEN" and item.pid in pids}
 
 
-def mapped_by_postgres(processes):
-    paths = set()
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):  # each connection has a process, which ends with it
-            if process.name() == "postgres":
-                paths |= {Path(region.path) for region in process.memory_maps()}
-    return paths
-
-
 @pytest.mark.timeout(1200)
 def test_examples_succeed_in_a_sealed_node_and_ctrl_c_leaves_nothing():
     before = machine_settings()
@@ -113,7 +117,7 @@ def test_examples_succeed_in_a_sealed_node_and_ctrl_c_leaves_nothing():
         assert machine_settings() == before
         assert listening_addresses(demo.descendants()) == {"127.0.0.1"}
         for kind in ("user", "mnt", "net", "pid", "uts", "ipc", "cgroup"):
-            assert Path(f"/proc/{demo.kubelet().pid}/ns/{kind}").readlink() != Path(f"/proc/self/ns/{kind}").readlink()
+            assert (demo.kubelet_folder() / "ns" / kind).readlink() != Path(f"/proc/self/ns/{kind}").readlink()
 
         (node,) = json.loads(demo.shell("kubectl get nodes -o json"))["items"]
         assert node["status"]["nodeInfo"]["containerRuntimeVersion"].startswith("containerd://")
@@ -130,10 +134,9 @@ def test_examples_succeed_in_a_sealed_node_and_ctrl_c_leaves_nothing():
 def test_bridge_keeps_its_mac_address_when_pods_come_and_go():
     with kept_demo("--dag", "retry") as demo:
         demo.read_until("Press Ctrl-C")
-        address = Path(f"/proc/{demo.kubelet().pid}/root/sys/class/net/cni0/address")
+        address = demo.kubelet_folder() / "root/sys/class/net/cni0/address"
         without_pods = address.read_text()
-        demo.shell("kubectl run long --image=apache/airflow --image-pull-policy=Never -- sleep 3600")
-        demo.shell("kubectl wait --for=condition=Ready --timeout=120s pod/long")
+        demo.start_sleeping_pod()
         assert address.read_text() == without_pods
 
 
@@ -141,9 +144,10 @@ def test_sigkill_with_a_container_running_leaves_nothing():
     before, shared_memory = machine_settings(), set(Path("/dev/shm").iterdir())
     with kept_demo("--dag", "retry") as demo:
         demo.read_until("source ")
-        demo.shell("kubectl run long --image=apache/airflow --image-pull-policy=Never -- sleep 3600")
-        demo.shell("kubectl wait --for=condition=Ready --timeout=120s pod/long")
-        segments = (set(Path("/dev/shm").iterdir()) - shared_memory) & mapped_by_postgres(demo.descendants())
+        demo.start_sleeping_pod()
+        maps = demo.from_each("postgres", psutil.Process.memory_maps)
+        mapped = {Path(region.path) for regions in maps for region in regions}
+        segments = (set(Path("/dev/shm").iterdir()) - shared_memory) & mapped
         assert segments
         stop_and_check_that_nothing_is_left(demo, signal.SIGKILL)
     assert machine_settings() == before
