@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from airflow.models.log import Log
-from sqlalchemy import select
+from sqlalchemy import select, tuple_
+
+from airflow_fastpod import compat
 
 POD_WAITING = "pod waiting"
 POD_FAILED = "pod failed"
@@ -22,7 +24,10 @@ POD_EVENTS = (
     "pod launch expired",
     "pod not pinned",
     "pod memory raised",
+    "pod sidecar stopped",
+    "pod sidecar failed",
 )
+_TASKS_PER_QUERY = 200  # the time to plan a query grows faster than its list
 
 _log: Any = Log.__table__
 
@@ -33,6 +38,33 @@ class AuditEntry(NamedTuple):
     try_number: int
     event: str
     text: str
+
+
+class TaskEntry(NamedTuple):
+    dag_id: str
+    task_id: str
+    run_id: str
+    map_index: int
+    try_number: int
+    task_instance_id: object
+    time: datetime
+    event: str
+    text: str | None
+
+
+def read_entries_of(
+    execute: Callable[[Any], Iterable[Any]], tasks: Iterable[tuple[object, ...]], events: Collection[str]
+) -> Iterator[TaskEntry]:
+    """Yield each task's entries of these events, oldest first. A task is its DAG, task id, run and map index."""
+    task = (_log.c.dag_id, _log.c.task_id, _log.c.run_id, _log.c.map_index)
+    # The event is hidden from the planner, which would otherwise go over all its entries for every query.
+    query = select(*task, _log.c.try_number, compat.audit_id_column(_log), _log.c.dttm, _log.c.event, _log.c.extra)
+    query = query.where(_log.c.event.concat("").in_(events)).order_by(_log.c.id)
+    wanted = list(dict.fromkeys(tasks))
+    for start in range(0, len(wanted), _TASKS_PER_QUERY):
+        yield from map(
+            TaskEntry._make, execute(query.where(tuple_(*task).in_(wanted[start : start + _TASKS_PER_QUERY])))
+        )
 
 
 def read_entries(connection: Any, ti: Any, events: Collection[str], try_number: int | None = None) -> list[AuditEntry]:

@@ -85,6 +85,9 @@ COMMANDS = (
                 default="stand-in",
             ),
             "--set": _value("SECTION.OPTION=VALUE", "set an Airflow option; may be repeated", action="append"),
+            "--env": _value(
+                "NAME", "pass this variable of yours on to Airflow and its tasks; may be repeated", action="append"
+            ),
             "--template": _value("FILE", "use this pod template"),
             "--local-settings": _value("FILE", "use this file as airflow_local_settings.py"),
             "--keep": _flag("leave the sandbox up until Ctrl-C, and print how to reach it"),

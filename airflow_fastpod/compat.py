@@ -7,16 +7,18 @@ from __future__ import annotations
 
 import re
 import uuid
+from collections import deque
 from collections.abc import Callable, Hashable
 from functools import cache
 from importlib import import_module, metadata, util
 from pathlib import Path
+from types import FunctionType
 from typing import Any, Protocol
 
 import airflow
 from airflow import settings
 from airflow.models.taskinstancekey import TaskInstanceKey
-from airflow.providers.cncf.kubernetes import kube_client
+from airflow.providers.cncf.kubernetes import kube_client, pod_generator
 from airflow.providers.cncf.kubernetes.pod_generator import PodGenerator
 from airflow.utils.state import TaskInstanceState
 from kubernetes.client import ApiClient, Configuration, V1Pod
@@ -47,6 +49,7 @@ NEWEST_DEFAULTS = {
     "pod_launch_failure_excluded_container_reasons": "Error",
 }
 
+_POD_BUILDING_FUNCTIONS = ("construct_pod", "reconcile_pods", "reconcile_specs", "reconcile_containers")
 _COLLECTION_TYPE = re.compile(r"[lL]ist\[(?P<item>.+)]|[dD]ict[(\[]str, (?P<value>.+)[)\]]")
 
 
@@ -112,8 +115,30 @@ def policy_plugins() -> Any:
     return getter() if getter else vars(settings)["POLICY_PLUGIN_MANAGER"]
 
 
-def has_mutation_hook() -> bool:
-    return bool(policy_plugins().hook.pod_mutation_hook.get_hookimpls())
+def mutation_hook() -> Callable[[V1Pod], object] | None:
+    """Return what stock would call for a pod now, or None if that is known to do nothing.
+
+    A plugin may assign its own function at any time, in place of the one that calls the registered policies.
+    """
+    hook = settings.pod_mutation_hook
+    return (
+        hook if not _is_defined_in(hook, settings) or policy_plugins().hook.pod_mutation_hook.get_hookimpls() else None
+    )
+
+
+def is_pod_generator_patched() -> bool:
+    """Return whether a plugin has replaced a function by which stock builds its pods."""
+    return not all(_is_defined_in(getattr(PodGenerator, name), pod_generator) for name in _POD_BUILDING_FUNCTIONS)
+
+
+def _is_defined_in(function: object, module: Any) -> bool:
+    # Not `__module__`, which a wrapper copies.
+    return type(function) is FunctionType and function.__globals__ is vars(module)
+
+
+def load_plugins() -> None:
+    """Load the plugins, as a scheduler has before it builds its first pod."""
+    _first_available("airflow.plugins_manager.get_plugin_info")()
 
 
 @cache
@@ -268,10 +293,23 @@ def event_state(key: object, state: str) -> Any:
     return TaskInstanceState(state)
 
 
-def add_audit_entry(executor: Any, task_instance_id: str, name: TaskName, event: str, text: str) -> None:
-    executor.log_task_event(event=event, extra=text, ti_key=TaskInstanceKey(*name))
-    if hasattr(entry := executor._task_event_logs[-1], "task_instance_id"):
-        entry.task_instance_id = uuid.UUID(task_instance_id)
+def audit_row(task_instance_id: str, name: TaskName, event: str, text: str) -> Any:
+    row = _audit_model()(event=event, task_instance=TaskInstanceKey(*name), extra=text)
+    if task_instance_id and hasattr(row, "task_instance_id"):
+        row.task_instance_id = uuid.UUID(task_instance_id)
+    return row
+
+
+@cache
+def _audit_model() -> Any:
+    return _first_available("airflow.models.log.Log")
+
+
+def save_audit_rows(rows: list[Any], session: Any) -> None:
+    """Save the rows as the scheduler does an executor's. From Airflow 3.4 that gives each its team."""
+    _first_available("airflow.jobs.scheduler_job_runner.SchedulerJobRunner")._process_task_event_logs(
+        deque(rows), session
+    )
 
 
 def audit_id_column(log_table: Any) -> Any:

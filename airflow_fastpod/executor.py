@@ -5,7 +5,6 @@ No exception leaves these methods, apart from `start`, because it would end the 
 
 from __future__ import annotations
 
-import functools
 import gc
 import os
 import time
@@ -17,14 +16,13 @@ from airflow.providers.cncf.kubernetes.executors.kubernetes_executor import Kube
 
 from airflow_fastpod import __version__, callbacks, commands, compat
 from airflow_fastpod.lifecycle.records import Intent, Task
-from airflow_fastpod.protocol import TaskName, Timeouts
-from airflow_fastpod.redaction import explain, redact, redact_lines
+from airflow_fastpod.protocol import NO_TASK, TaskName, Timeouts
+from airflow_fastpod.redaction import explain, redact
 from airflow_fastpod.scheduler.log import Log
 
 if TYPE_CHECKING:
     from airflow.models.taskinstance import TaskInstance
 
-    from airflow_fastpod.lifecycle.store import AuditEntry
     from airflow_fastpod.scheduler.heartbeat import Heartbeat
 
 # In one heartbeat, which keeps it short. The rest stay queued, in priority order, and come with the next ones.
@@ -46,7 +44,6 @@ class FastPodKubernetesExecutor(KubernetesExecutor):
         self._safe_log = Log(lambda: self.log)
         self._heartbeat: Heartbeat | None = None
         self._started_in: int | None = None
-        self._unsaved_audit_entries: list[object] = []
 
     def start(self) -> None:
         # These are imported here because the API server and the CLI construct executors that they never start.
@@ -164,8 +161,6 @@ class FastPodKubernetesExecutor(KubernetesExecutor):
                 self.event_buffer[key] = (state, release.cause and redact(release.cause))
             else:
                 self.event_buffer.pop(key, None)
-        if results.audit_entries:
-            self._write_audit_log(results.audit_entries)
         if heartbeat.has_resynced:
             heartbeat.has_resynced = False
             slots: set[Any] = set(heartbeat.store.slots)
@@ -175,26 +170,6 @@ class FastPodKubernetesExecutor(KubernetesExecutor):
         for repair in results.repairs:
             self._safe_log.warn(f"Repaired: {repair}")
             heartbeat.metrics.count("repairs")
-
-    def _write_audit_log(self, entries: list[AuditEntry]) -> None:
-        clean_line = functools.cache(redact)  # thousands of tasks can wait for the same reason
-        for task, event, text in entries:
-            if not task.is_callback:
-                with self._safe_log.catching("Writing an audit entry"):
-                    cleaned = redact_lines(text, None, len(text)) if event == "pod output" else clean_line(text)
-                    compat.add_audit_entry(self, task.id, task.name, event, cleaned)
-        # Airflow lets go of these before it saves them, and SQLAlchemy then saves empty rows, which fails.
-        self._unsaved_audit_entries = list(self._task_event_logs)
-        first = {entry.event: entry for entry in reversed(entries)}
-        for event, count in Counter(entry.event for entry in entries).items():
-            task, _, text = first[event]
-            whom = f"{tuple(task.name)}{f' and {count - 1} more' if count > 1 else ''}"
-            if event == "pod waiting":
-                self._safe_log.warn_rarely(
-                    (text.partition(": ")[0], text.rpartition(" ")[2]), f"Holding pods: {whom}. {text}"
-                )
-            elif event != "pod output":
-                self._safe_log.warn(f"{whom}: {event}. {text}")
 
     def send_callback(self, request: Any) -> None:
         """Pass a callback request on, with the cause of the pod's failure for `failure_cause`."""
@@ -221,7 +196,7 @@ class FastPodKubernetesExecutor(KubernetesExecutor):
             self._heartbeat.send_commands()
 
     def try_adopt_task_instances(self, tis: Sequence[TaskInstance]) -> Sequence[TaskInstance]:
-        """Adopt the tasks that have a pod, and return the others. After an error all are kept, so none runs twice."""
+        """Return the tasks that have started and have no pod. After an error all are kept, so none runs twice."""
         began, handed_back, orphans = time.monotonic(), [], {}
         for ti in tis:
             with self._safe_log.catching("Adopting a task"):
@@ -244,9 +219,10 @@ class FastPodKubernetesExecutor(KubernetesExecutor):
         if heartbeat and self._started_in == os.getpid():  # a fork must leave its parent's launcher alone
             gc.unfreeze()
             with self._safe_log.catching("Stopping the executor"):
-                heartbeat.stop()
+                tasks = (Task(None, str(each.ti.id), NO_TASK) for each in compat.queued_tasks(self).values())
+                heartbeat.stop(untaken=list(tasks))
                 self._pass_results_on(heartbeat)
-                heartbeat.database.close()
+                heartbeat.close()
 
     def terminate(self) -> None:
         self.end()

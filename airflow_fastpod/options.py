@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
+import contextlib
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Iterable
+from dataclasses import Field, dataclass, field, fields
 from typing import Any, TypeVar
 
 from airflow_fastpod.errors import ConfigError, suggest
@@ -16,18 +16,26 @@ BOOLEANS = {
     **dict.fromkeys(("true", "t", "1", "yes", "on"), True),
     **dict.fromkeys(("false", "f", "0", "no", "off"), False),
 }
+LARGEST_NUMBER = 10**9
 _DNS_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 
 T = TypeVar("T")
 
 
 def _option(
-    default: T, description: str, *, choices: tuple[str, ...] = (), minimum: int = 0, is_memory: bool = False
+    default: T,
+    description: str,
+    *,
+    kind: type | None = None,
+    choices: tuple[str, ...] = (),
+    minimum: float = 0,
+    maximum: int = LARGEST_NUMBER,
+    is_memory: bool = False,
+    added: str = "0.1.0",
 ) -> T:
-    return field(
-        default=default,
-        metadata={"description": description, "choices": choices, "minimum": minimum, "is_memory": is_memory},
-    )
+    """Declare an option. A default of 0 stands for "off", and is allowed whatever the minimum."""
+    rules = {"kind": kind or type(default), "choices": choices, "range": (minimum, maximum), "is_memory": is_memory}
+    return field(default=default, metadata={"description": description, "added": added, **rules})
 
 
 @dataclass(frozen=True)
@@ -38,10 +46,13 @@ class Options:
         "code, which is slower, and changes nothing else.",
     )
     max_concurrent_requests: int = _option(
-        64, "The most calls in flight to the API server. Fewer are made while the server answers 429.", minimum=1
+        64,
+        "The most calls in flight to the API server. Fewer are made while the server answers 429.",
+        minimum=1,
+        maximum=10_000,
     )
     max_requests_per_second: float = _option(
-        0.0, "The most creates, deletes and patches a second, for shared control planes. 0 means no cap."
+        0.0, "The most creates, deletes and patches a second, for shared control planes. 0 means no cap.", minimum=0.01
     )
     resync_period: float = _option(
         300.0, "Seconds between resyncs, which compare all slots, pods and task instances. 0 turns them off."
@@ -67,6 +78,7 @@ class Options:
         "Multiply a container's memory request and limit by this for each earlier try of the task in which it was "
         "killed for lack of memory. 1 turns it off.",
         minimum=1,
+        maximum=100,
     )
     oom_retry_memory_limit: str = _option(
         "",
@@ -76,7 +88,18 @@ class Options:
     failed_pod_retention: float = _option(
         0.0, "Seconds after its end at which a pod that the clean-up policy has kept is deleted. 0 keeps it for ever."
     )
-    sidecar_grace_period: float = _option(10.0, "Seconds that sidecars may outlive the task's container.")
+    sidecar_grace_period: float | None = _option(
+        None,
+        "Seconds that sidecars may outlive the task's container. If empty, those of the template, an override or a "
+        "hook get an hour, and those that a webhook has injected are stopped 10 s after the last of these.",
+        kind=float,
+    )
+    save_pod_output: bool = _option(
+        False,
+        "Copy a failed container's last lines and termination message to the audit log, which any viewer can read. "
+        "Values from Secrets cannot be hidden in them.",
+        added="0.2.0",
+    )
     numa_profile: str = _option(
         "none",
         "The NUMA-aware software in the cluster that worker pods are prepared for.",
@@ -98,6 +121,7 @@ class Options:
         0,
         "The most idle pods that a scheduler keeps, with Airflow already imported. They are shared among pod "
         "configurations by recent demand; with no demand, they wait for the default template. 0 turns them off.",
+        maximum=100_000,
     )
     warm_pod_max_tasks: int = _option(
         1,
@@ -119,12 +143,18 @@ class Options:
             # Airflow leaves inline comments and quotes in the value. Its typed getters refuse those, and yes and on.
             text = re.sub(r"(^|\s)[#;].*", "", lookup(option.name) or "").strip().strip("\"'")
             if text:
-                values[option.name] = _parse(option.name, text, type(option.default), option.metadata)
+                values[option.name] = _parse(option, text)
         return cls(**values)
 
 
-def _parse(name: str, text: str, kind: type, rules: Mapping[str, Any]) -> Any:
-    lowered = text.lower()
+def number_range(option: Field[Any]) -> str:
+    """Return the values that a numeric option takes, as in "1 to 100"."""
+    minimum, maximum = option.metadata["range"]
+    return f"{'0, or ' if minimum and option.default == 0 else ''}{minimum} to {maximum:,}"
+
+
+def _parse(option: Field[Any], text: str) -> Any:
+    name, rules, kind, lowered = option.name, option.metadata, option.metadata["kind"], text.lower()
     value: Any = None
     if kind is bool:
         value, allowed = BOOLEANS.get(lowered), "True or False"
@@ -142,12 +172,13 @@ def _parse(name: str, text: str, kind: type, rules: Mapping[str, Any]) -> Any:
     elif kind is str:
         value, allowed = lowered if _DNS_NAME.fullmatch(lowered) else None, "letters, digits, '-' and '.'"
     else:
-        allowed = f"a {'whole ' if kind is int else ''}number, {rules['minimum']} or more"
-        try:
+        allowed, (minimum, maximum) = (
+            f"a {'whole ' if kind is int else ''}number, {number_range(option)}",
+            rules["range"],
+        )
+        with contextlib.suppress(ValueError):
             number = kind(text)
-            value = number if math.isfinite(number) and number >= rules["minimum"] else None
-        except (ValueError, OverflowError):
-            pass
+            value = number if minimum <= number <= maximum or number == option.default else None
     if value is None:
         raise ConfigError(f"[{SECTION}] {name} cannot be {text[:80]!r}. Allowed: {allowed}.")
     return value

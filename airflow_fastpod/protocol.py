@@ -44,6 +44,9 @@ class PodRef(_Value, frozen=True):
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
 
+    def logs_command(self, container: str) -> str:
+        return f"kubectl logs -n {self.namespace} {self.name} -c {container}"
+
 
 class Phase(IntEnum):
     """How far the task's container has come. Sidecars have no say in it."""
@@ -69,10 +72,17 @@ class PodState(_Value, frozen=True):
     restarts: bool = False  # the kubelet will start the task's container again
     has_run: bool = False  # the task's container has been started
     is_warm: bool = False
+    exited_at: float = 0  # when the task's container ended, if it restarts, in seconds since the epoch
+    sidecars: tuple[str, ...] = ()  # those of the pod as we sent it that have outlived the task's container
+    sidecar_failure: str = ""
 
     @property
     def ended(self) -> bool:
         return self.phase >= Phase.SUCCEEDED
+
+    @property
+    def has_failure(self) -> bool:
+        return self.phase is Phase.FAILED or bool(self.sidecar_failure)
 
 
 class ListedPod(_Value, frozen=True):
@@ -86,6 +96,7 @@ class ListedPod(_Value, frozen=True):
     created: float  # in seconds since the epoch, like `finished`
     finished: float
     state: PodState
+    installation: str = ""
 
 
 class WarmPodConfig(_Value, frozen=True):
@@ -128,6 +139,10 @@ class Timeouts(_Value, frozen=True):
     launch_permit: float = 15  # half the silence after which another scheduler adopts our tasks
     adoption_deadline: float = 10  # adoption holds row locks, and delays the scheduler's own heartbeat
     waiting_grace: float = 90  # covers the kubelet's first four image pulls
+    refusal_grace: float = 300  # for a missing right to be granted, or a webhook to recover
+    own_sidecar_grace: float = 3600  # unless `sidecar_grace_period` is set, like the next
+    injected_sidecar_grace: float = 10
+    query_deadline: float = 10  # a third of the silence after which a scheduler counts as dead
     exit_grace: float = 3  # the pod's final status follows its container's by one or two seconds
     termination_slack: float = 60  # counted from the end of the pod's own grace period
     stale_running: float = 30  # a worker outlives its task for a while, to upload logs
@@ -153,7 +168,7 @@ class Configure(_Message, frozen=True):
     max_requests_per_second: float = 0
     skip_completed: bool = True
     wait_for_quota: bool = True
-    quota_retries: int = 0
+    publish_retries: int = 0  # `task_publish_max_retries`
     max_unschedulable: int = 0
     delete_options: dict[str, Any] = msgspec.field(default_factory=dict)
     headers: dict[str, str] = msgspec.field(default_factory=dict)
@@ -259,12 +274,12 @@ class SweepPod(_Message, frozen=True):
 
 
 class ListPods(_Message, frozen=True):
-    """List the pods of all schedulers that match a label selector. It is answered by `PodsListed`."""
+    """List the pods of all schedulers that match a label selector. Each namespace gets its own `PodsListed`."""
 
     id: int
     selector: str
-    only_ended: bool = False  # for the sweep, which can do with a list that is stale or lacks a namespace
-    namespaces: tuple[str, ...] = ()  # by default, all that are watched
+    namespaces: tuple[str, ...]
+    only_ended: bool = False  # for the sweep, which can do with a stale list
 
 
 class Resync(_Message, frozen=True):
@@ -318,7 +333,15 @@ class ChangeEnded(_Message, frozen=True):
 
 class PodsListed(_Message, frozen=True):
     id: int
-    pods: list[ListedPod]
+    namespace: str
+    pods: list[ListedPod] | None  # None if the list has failed
+    is_refused: bool = False
+
+
+class WatchFailed(_Message, frozen=True):
+    """No pod of this namespace is seen to end for now."""
+
+    namespace: str
 
 
 class Unauthorized(_Message, frozen=True):
@@ -353,7 +376,7 @@ Command = (
     | Stop
 )
 LaunchReport = PodSeen | PodGone | CreateHeld | CreateEnded | ChangeEnded
-Report = LaunchReport | PodsListed | Unauthorized | LogWarning | LauncherMetrics
+Report = LaunchReport | PodsListed | WatchFailed | Unauthorized | LogWarning | LauncherMetrics
 
 _LENGTH_BYTES = 4
 M = TypeVar("M")

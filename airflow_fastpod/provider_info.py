@@ -6,7 +6,7 @@ from dataclasses import Field, fields
 from typing import Any
 
 from airflow_fastpod import __version__
-from airflow_fastpod.options import SECTION, Options
+from airflow_fastpod.options import SECTION, Options, number_range
 
 EXECUTOR_PATH = "airflow_fastpod.FastPodKubernetesExecutor"
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "float", str: "string", tuple: "string"}
@@ -31,17 +31,18 @@ def get_provider_info() -> dict[str, Any]:
 
 
 def _declare(option: Field[Any]) -> dict[str, Any]:
-    choices = option.metadata["choices"]
+    choices, kind = option.metadata["choices"], option.metadata["kind"]
+    allowed = f" Range: {number_range(option)}." if kind in (int, float) else ""
     return {
-        "description": option.metadata["description"] + (f" One of: {', '.join(choices)}." if choices else ""),
-        "version_added": "0.1.0",
-        "type": _TYPE_NAMES[type(option.default)],
+        "description": option.metadata["description"] + (f" One of: {', '.join(choices)}." if choices else allowed),
+        "version_added": option.metadata["added"],
+        "type": _TYPE_NAMES[kind],
         "example": None,
         "default": _as_text(option.default),
     }
 
 
 def _as_text(default: Any) -> str:
-    if isinstance(default, tuple):
-        return ", ".join(default)
+    if default is None or isinstance(default, tuple):
+        return ", ".join(default or ())
     return f"{default:g}" if isinstance(default, float) else str(default)

@@ -17,6 +17,7 @@ class WaitReason(str, Enum):
     # The pod does not exist yet.
     LAUNCHING = "launching"  # it waits for its turn to be created, and nothing is wrong
     QUOTA = "quota"
+    MISSING_RIGHT = "missing_right"
     API_UNAVAILABLE = "api_unavailable"
     API_ERROR = "api_error"  # the server answers with an error that may pass, as when a webhook is down
     # The pod exists, and has no node.

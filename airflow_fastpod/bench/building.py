@@ -12,7 +12,6 @@ from typing import Any
 from airflow import policies
 from airflow.providers.cncf.kubernetes.kubernetes_helper_functions import create_unique_id
 from airflow.providers.cncf.kubernetes.pod_generator import PodGenerator, workload_to_command_args
-from airflow.settings import pod_mutation_hook
 from kubernetes.client import V1Container, V1EnvVar, V1Pod, V1PodSpec, V1ResourceRequirements
 
 from airflow_fastpod import compat
@@ -73,8 +72,7 @@ def peak_bytes(build: Callable[[Any], object], workload: Any) -> int:
 
 
 def _our_builder(template: str, *, inplace: bool) -> Callable[[Any], bytes]:
-    hook = pod_mutation_hook if compat.has_mutation_hook() else None
-    builder = PodBuilder(Defaults("bench", None, template), Options(inplace_merge=inplace), TemplateCache(print), hook)
+    builder = PodBuilder(Defaults("bench", None, template), Options(inplace_merge=inplace), TemplateCache(print))
     return lambda workload: (
         builder.build(PodConfig.read(workload.ti.executor_config), identify(workload, "1"), "1").body
     )

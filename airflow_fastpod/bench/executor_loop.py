@@ -59,7 +59,6 @@ class ExecutorLoop:
             executor.queue_workload(self._waiting.popleft(), None)
         executor.heartbeat()
         events = executor.get_event_buffer()
-        executor._task_event_logs.clear()
         seconds = time.perf_counter() - began
         self._loop_seconds += seconds
         self._longest = max(self._longest, seconds)

@@ -16,7 +16,7 @@ from airflow_fastpod.cli.local_airflow import DagTask, LocalAirflow
 from airflow_fastpod.cli.warm_pods import describe_start
 from airflow_fastpod.errors import PodBuildError
 from airflow_fastpod.pods import stock
-from airflow_fastpod.pods.body import BuiltPod
+from airflow_fastpod.pods.body import BuiltPod, plain_sidecars
 from airflow_fastpod.pods.builder import PodConfig
 from airflow_fastpod.pods.identity import Identity
 from airflow_fastpod.pods.models import Wire, to_wire
@@ -38,6 +38,7 @@ class Comparison:
         self._local = local
         self._kube = kube
         self._dry_run_results: dict[str, tuple[bool, str] | None] = {}
+        self._seen_sidecars: set[str] = set()
         self._builder = local.workloads.builder
         # The NUMA profile differs from stock on purpose, so pods are compared without it.
         self._plain_builder = local.builder_with(numa_profile="none")
@@ -68,6 +69,7 @@ class Comparison:
             template = to_wire(self._builder.templates.get(path).pod)
             for message, fix in override_surprises(template, to_wire(config.override), plain):
                 yield Finding("warning", str(task), message, fix)
+        yield from self._sidecars(plain)
         warm_config = self._local.warm_config(task)
         self.warm += isinstance(warm_config, WarmPodConfig)
         if self._builder.options.warm_pods:
@@ -76,6 +78,16 @@ class Comparison:
         yield from (Finding("fault", str(task), f"the API server would refuse the pod. {text}") for text in mistakes)
         if self._kube and not mistakes:
             yield from self._dry_run(self._kube, str(task), final, identity)
+
+    def _sidecars(self, pod: Wire) -> Iterator[Finding]:
+        """Warn once of each sidecar, which stock lets run for ever."""
+        policy = self._local.settings.policy
+        grace = policy.timeouts.own_sidecar_grace if policy.sidecar_grace is None else policy.sidecar_grace
+        for name in sorted(set(plain_sidecars(pod)) - self._seen_sidecars):
+            self._seen_sidecars.add(name)
+            message = f"is stopped if it still runs {grace:g} s after its task has ended; stock would let it run on"
+            fix = "have it end by itself, or set [fastpod] sidecar_grace_period to the time that it needs"
+            yield Finding("warning", f"sidecar {name!r}", message, fix)
 
     def _against_stock(
         self, subject: str, ours: Wire, path: str, config: PodConfig, identity: Identity

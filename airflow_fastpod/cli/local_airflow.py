@@ -61,6 +61,7 @@ class LocalAirflow:
 
     def __init__(self, template: str | None = None) -> None:
         """Read the settings, with `template` in place of the configured pod template. Raises ConfigError."""
+        compat.load_plugins()
         try:
             self.executor = FastPodKubernetesExecutor()
             self.executor.job_id = 0
@@ -76,8 +77,8 @@ class LocalAirflow:
 
     def builder_with(self, **options: Any) -> PodBuilder:
         """Return a pod builder like the executor's, but with these `[fastpod]` options."""
-        builder, hook = self.workloads.builder, self.settings.mutation_hook
-        return PodBuilder(builder.defaults, replace(builder.options, **options), builder.templates, hook)
+        builder = self.workloads.builder
+        return PodBuilder(builder.defaults, replace(builder.options, **options), builder.templates)
 
     def connect(self, call_seconds: float = CALL_SECONDS) -> Kube:
         """Return a client with the executor's credentials. Raises FastPodError."""

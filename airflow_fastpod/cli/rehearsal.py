@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import ast
 import json
+import os
 import re
 import shlex
 from collections.abc import Callable, Iterable
@@ -36,11 +37,12 @@ _DEFAULT_NAMESPACE = "airflow"
 
 @dataclass(frozen=True)
 class Rehearsal:
-    """What `--set`, `--template` and `--local-settings` ask for."""
+    """What `--set`, `--env`, `--template` and `--local-settings` ask for."""
 
     settings: dict[str, str]
     template: dict[str, Any] | None
     local_settings: bytes | None
+    variables: dict[str, str]
 
     @classmethod
     def read(cls, arguments: argparse.Namespace, warn: Callable[[str], None]) -> Rehearsal:
@@ -49,6 +51,7 @@ class Rehearsal:
             _read_settings(arguments.set or (), warn),
             read_template(Path(arguments.template), warn) if arguments.template else None,
             _read_local_settings(Path(arguments.local_settings)) if arguments.local_settings else None,
+            _read_variables(arguments.env or ()),
         )
         for namespace in rehearsal.namespaces:
             if not _DNS_LABEL.fullmatch(namespace):
@@ -84,7 +87,8 @@ class Rehearsal:
         return (self.template or {}).get("spec", {})
 
     def install(self, airflow: Installation, warn: Callable[[str], None]) -> None:
-        """Put the template and the local settings where the sandbox's Airflow reads them."""
+        """Put the variables, the template and the local settings where the sandbox's Airflow reads them."""
+        airflow.passed_on = self.variables
         if self.local_settings is not None:
             (airflow.home / "config").mkdir(exist_ok=True)
             (airflow.home / "config" / "airflow_local_settings.py").write_bytes(self.local_settings)
@@ -132,6 +136,18 @@ def _read_settings(texts: Iterable[str], warn: Callable[[str], None]) -> dict[st
     for warning in options.unknown_option_warnings(ours):
         warn(warning)
     return settings
+
+
+def _read_variables(names: Iterable[str]) -> dict[str, str]:
+    for name in names:
+        if name not in os.environ:
+            # What follows the name may be a secret.
+            raise FastPodError(f"--env {name.partition('=')[0][:80]!r}: give only the name of a variable that is set.")
+        if name in ("HOME", "KUBECONFIG") or name.startswith(("AIRFLOW__", "AIRFLOW_HOME", "AIRFLOW_CONFIG")):
+            raise FastPodError(
+                f"--env cannot pass {name} on, as the sandbox has its own. Use --set for Airflow's options."
+            )
+    return {name: os.environ[name] for name in names}
 
 
 def _read_local_settings(path: Path) -> bytes:

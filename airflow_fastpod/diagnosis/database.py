@@ -13,16 +13,15 @@ from airflow.configuration import conf
 from airflow.jobs.job import Job
 from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
-from airflow.models.log import Log
 from airflow.models.pool import Pool as PoolModel
 from airflow.models.serialized_dag import SerializedDagModel
 from airflow.models.taskinstance import TaskInstance
 from airflow.ti_deps import dependencies_states
-from sqlalchemy import case, func, null, select
+from sqlalchemy import case, func, select
 from sqlalchemy.exc import SQLAlchemyError
 
 from airflow_fastpod import compat
-from airflow_fastpod.audit_log import POD_WAITING
+from airflow_fastpod.audit_log import POD_WAITING, read_entries_of
 from airflow_fastpod.diagnosis.snapshot import Dag, Pool, RecordedWait, Snapshot, Task, TaskDefinition
 from airflow_fastpod.errors import FastPodError, suggest
 from airflow_fastpod.redaction import explain
@@ -34,7 +33,6 @@ _runs: Any = DagRun.__table__
 _dags: Any = DagModel.__table__
 _pools: Any = PoolModel.__table__
 _jobs: Any = Job.__table__
-_log: Any = Log.__table__
 
 _INDEX = _tasks.c.region_index if "region_index" in _tasks.c else _tasks.c.map_index
 _CURRENT = compat.current_rows_only(_tasks)
@@ -151,22 +149,18 @@ def _read_tasks(connection: Any, query: Any) -> list[Task]:
 def _read_recorded_waits(connection: Any, tasks: list[Task]) -> dict[str, RecordedWait]:
     waiting = [task for task in tasks if task.state in _NOT_STARTED]
     by_id = {task.id: task for task in waiting}
-    by_key = {(task.dag_id, task.task_id, task.run_id, task.map_index, task.try_number): task for task in waiting}
-    key_columns = (_log.c[name] for name in ("dag_id", "task_id", "run_id", "map_index", "try_number"))
-    # Matched to tasks in Python: with stale statistics, a join on five columns can take minutes.
-    query = select(_log.c.dttm, _log.c.extra, _log.c.get("task_instance_id", null()), *key_columns).where(
-        _log.c.event == POD_WAITING,
-        *(
-            _log.c[name].in_(select(_tasks.c[name]).where(_tasks.c.state.in_(_NOT_STARTED)).distinct())
-            for name in ("dag_id", "run_id")
-        ),
-    )
+    by_key: dict[tuple[object, ...], Task] = {
+        (task.dag_id, task.task_id, task.run_id, task.map_index, task.try_number): task for task in waiting
+    }
     waits: dict[str, RecordedWait] = {}
     parse = cache(Wait.from_audit_text)  # thousands of tasks have the same text
-    for time, text, task_instance_id, *key in connection.execute(query.order_by(_log.c.id)):
-        task = by_id.get(str(task_instance_id)) if task_instance_id else by_key.get(tuple(key))
+    for entry in read_entries_of(connection.execute, (key[:4] for key in by_key), [POD_WAITING]):
+        task, time = (
+            by_id.get(str(entry.task_instance_id)) if entry.task_instance_id else by_key.get(entry[:5]),
+            entry.time,
+        )
         # A deferred task resumes under the same try. What it waited for before it first started is over.
-        if task and not (task.started_at and time < task.started_at) and (wait := parse(text or "")):
+        if task and not (task.started_at and time < task.started_at) and (wait := parse(entry.text or "")):
             waits[task.id] = RecordedWait(wait, waits[task.id].since if task.id in waits else time)
     return waits
 

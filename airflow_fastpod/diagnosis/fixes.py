@@ -7,6 +7,7 @@ from airflow_fastpod.waits import WaitReason
 # A reason that needs no action is left out.
 FIXES: dict[str, str] = {
     WaitReason.QUOTA.value: "raise the ResourceQuota, or lower the tasks' requests",
+    WaitReason.MISSING_RIGHT.value: "grant the scheduler's account the right that the message names",
     WaitReason.API_UNAVAILABLE.value: "restore the Kubernetes API server, or the scheduler's network path to it",
     WaitReason.API_ERROR.value: "repair what the API server's message names, which is often an admission webhook",
     WaitReason.UNSCHEDULABLE.value: "add nodes that fit, or change the pod's requests, selectors or tolerations",

@@ -14,7 +14,14 @@ from urllib.parse import quote
 import aiohttp
 import msgspec
 
-from airflow_fastpod.kube.errors import NO_ANSWER, ApiError, ExpiredError, UnavailableError, error_from_reply
+from airflow_fastpod.kube.errors import (
+    NO_ANSWER,
+    ApiError,
+    ExpiredError,
+    UnavailableError,
+    UnreachableError,
+    error_from_reply,
+)
 from airflow_fastpod.protocol import Connect
 
 JSON = "application/json"
@@ -24,6 +31,8 @@ METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,ap
 ANY_VERSION, NEWEST_VERSION = "0", ""
 _CONNECT_SECONDS = 10
 _PAGE_SIZE = "500"
+# With hundreds of namespaces, all lists and watches would otherwise open their connections at once.
+_MOST_LISTS, _WATCHES_PER_SECOND = 16, 50
 _NETWORK_ERRORS = (aiohttp.ClientError, asyncio.TimeoutError, OSError, ValueError)
 
 T = TypeVar("T")
@@ -64,6 +73,8 @@ class ApiClient:
         self._on_reply = on_reply
         self._session: aiohttp.ClientSession | None = None
         self._calls_in_flight: dict[aiohttp.ClientSession, int] = {}
+        self._list_turns = asyncio.Semaphore(_MOST_LISTS)
+        self._watch_turn = asyncio.Lock()
         self._connection: Connect | None = None
         self.connect(connection)
 
@@ -134,7 +145,8 @@ class ApiClient:
         params = {**paged, "resourceVersion": version, "resourceVersionMatch": "NotOlderThan"} if version else paged
         while True:
             try:
-                content = await self.request("GET", path, params=params, accept=accept)
+                async with self._list_turns:
+                    content = await self.request("GET", path, params=params, accept=accept)
             except ExpiredError:
                 if params in (paged, selectors):
                     raise
@@ -151,6 +163,8 @@ class ApiClient:
         """Yield lists of the watch's lines as they come. The watch has a connection of its own."""
         timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=silence)
         params = {**params, "watch": "true"}
+        async with self._watch_turn:
+            await asyncio.sleep(1 / _WATCHES_PER_SECOND)
         try:
             async with (
                 self._new_session() as session,
@@ -205,8 +219,9 @@ def _reply_error(response: aiohttp.ClientResponse, content: bytes) -> ApiError:
 
 def _network_error(error: BaseException) -> ApiError:
     # Only connection errors are quoted: others may hold the request's headers, or the proxy's password.
-    detail = f": {error}" if isinstance(error, aiohttp.ClientConnectorError) else ""
-    return UnavailableError(NO_ANSWER, f"{type(error).__name__}{detail}")
+    if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+        return UnreachableError(NO_ANSWER, f"{type(error).__name__}: {error}")
+    return UnavailableError(NO_ANSWER, type(error).__name__)
 
 
 def tls_context(connection: Connect) -> ssl.SSLContext:

@@ -17,11 +17,14 @@ _FIRST_RETRY, _LONGEST_RETRY, _LONGEST_RETRY_AFTER = 0.1, 10.0, 60.0
 # These are anchored, because a webhook's denial can say anything at all.
 _FORBIDDEN = r'pods "[^"]*" is forbidden: '
 _QUOTA = re.compile(_FORBIDDEN + r"(exceeded quota: (\S+), requested: (\S+), used: (\S*), limited: (\S+))")
-_QUOTA_NOT_COUNTED = re.compile(_FORBIDDEN + "status unknown for quota")
+_NOT_READY = re.compile(_FORBIDDEN + "(status unknown for quota|not yet ready to handle request)")
+_MISSING_RIGHT = re.compile(r'pods(?: "[^"]*")? is forbidden: User "[^"]*" cannot ')
 _WEBHOOK_FAILED = re.compile(r'(?:Internal error occurred: )?failed calling webhook "([^"]*)"')
 _WEBHOOK_DENIED = re.compile(r'admission webhook "[^"]*" denied the request')
 # The server answers 500 to these, though the pod itself is at fault.
 _CANNOT_HEAL = re.compile(r"request is too large|message larger than max|resourceVersion should not be set")
+# Every pod needs these, so a limit of 0 on one of them is a way to stop launches for a while.
+_NEEDED_BY_ALL = re.compile(r"(count/)?pods|((requests|limits)\.)?(cpu|memory)")
 
 
 class ApiError(FastPodError):
@@ -47,8 +50,20 @@ class UnavailableError(TransientError):
     """The server cannot be reached, is overloaded, or does not know our credentials."""
 
 
+class UnreachableError(UnavailableError):
+    """No connection was made, so the server has not seen the request."""
+
+
 class WebhookError(TransientError):
     """The server could not call an admission webhook, which `reason` names."""
+
+
+class StillRefusedError(TransientError):
+    """A passing refusal that has not yet lasted long enough to count."""
+
+    def __init__(self, refusal: PassingRefusalError) -> None:
+        super().__init__(refusal.status, refusal.reason, refusal.message, refusal.retry_after)
+        self.refusal = refusal
 
 
 class ConflictError(TransientError):
@@ -61,6 +76,14 @@ class ExpiredError(TransientError):
 
 class RefusedError(ApiError):
     """The server has judged the request, and will judge it alike until somebody changes something."""
+
+
+class PassingRefusalError(RefusedError):
+    """A refusal that often ends by itself, such as a webhook's denial with a code that asks for a retry."""
+
+
+class MissingRightError(PassingRefusalError):
+    """An API server says this until it has read its roles, and a role can be gone while a chart is upgraded."""
 
 
 class NotFoundError(RefusedError):
@@ -79,7 +102,9 @@ class QuotaError(RefusedError):
         self.quota, self.requested = quota, _amounts(requested)
         limits, in_use = _amounts(limited), _amounts(used)
         self.free = {name: limit - in_use.get(name, 0) for name, limit in limits.items()}
-        self.never_fits = any(amount > limits.get(name, amount) for name, amount in self.requested.items())
+        is_paused = any(not limit and _NEEDED_BY_ALL.fullmatch(name) for name, limit in limits.items())
+        is_too_large = any(amount > limits.get(name, amount) for name, amount in self.requested.items())
+        self.never_fits = is_too_large and not is_paused
 
     def describe(self, pod: object = None) -> str:
         return super().describe()  # it quotes nothing secret, and an env value of "1000" must not hide an amount
@@ -108,7 +133,11 @@ def error_from_reply(status: int, body: bytes, retry_after: float = 0) -> ApiErr
 
 
 def _error_class(status: int, details: _Status) -> type[ApiError]:
-    if _WEBHOOK_DENIED.match(details.message) or (status == 500 and _CANNOT_HEAL.search(details.message)):
+    if _WEBHOOK_DENIED.match(details.message):
+        return PassingRefusalError if status in (408, 409, 429) or status >= 500 else RefusedError
+    if status == 403 and _MISSING_RIGHT.match(details.message):
+        return MissingRightError
+    if status == 500 and _CANNOT_HEAL.search(details.message):
         return RefusedError
     if status == 404:  # a proxy that has lost its back end says this too, but gives no reason
         return NotFoundError if details.reason == "NotFound" else UnavailableError
@@ -116,7 +145,7 @@ def _error_class(status: int, details: _Status) -> type[ApiError]:
         return AlreadyExistsError if details.reason == "AlreadyExists" else ConflictError
     if status == 410 or (status == 504 and "Too large resource version" in details.message):
         return ExpiredError
-    if status == 500 or _QUOTA_NOT_COUNTED.match(details.message):
+    if status == 500 or _NOT_READY.match(details.message):
         return TransientError
     return UnavailableError if status in (401, 408, 429) or not 400 <= status < 500 else RefusedError
 

@@ -55,8 +55,8 @@ class ContainerStatus(_View):
     last_state: ContainerState = field(default_factory=ContainerState)
 
     @property
-    def first_exit(self) -> StateDetails | None:
-        return self.last_state.terminated or self.state.terminated
+    def has_work_left(self) -> bool:
+        return bool(self.state.running) or not (self.state.terminated or self.last_state.terminated)
 
 
 class Condition(_View):
@@ -83,6 +83,12 @@ class Container(_View):
     command: Raw = _NOTHING
     args: Raw = _NOTHING
     env: Raw = _NOTHING
+    resources: Raw = _NOTHING
+
+    @property
+    def memory_limit(self) -> str | None:
+        limit: str | None = (msgspec.json.decode(self.resources) or {}).get("limits", {}).get("memory")
+        return limit
 
     @property
     def command_line(self) -> bytes:
@@ -159,6 +165,19 @@ class Pod(_View):
             or next((container for container in containers if WORKER_MODULE.encode() in container.command_line), None)
             or next((container for container in containers if container.name == "base"), containers[0])
         )
+
+    def container(self, name: str) -> Container:
+        containers = (*self.spec.init_containers, *(self.spec.containers or ()))
+        return next((container for container in containers if container.name == name), Container(name))
+
+    def exit_of(self, container: ContainerStatus) -> StateDetails | None:
+        """Return a container's last exit if that is final, and otherwise the one that its restart has followed."""
+        latest = container.state.terminated
+        return latest if latest and not self.restarts_after(latest) else container.last_state.terminated or latest
+
+    def restarts_after(self, ending: StateDetails) -> bool:
+        policy = self.spec.restart_policy
+        return policy != "Never" and (policy != "OnFailure" or ending.exit_code != 0)
 
     def condition(self, kind: str) -> Condition:
         return next((condition for condition in self.status.conditions if condition.type == kind), Condition())

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import re
+
 from airflow_fastpod.kube.pod import ContainerStatus, Pod, StateDetails
+from airflow_fastpod.labels import INSTALLATION_ANNOTATION, SIDECARS_ANNOTATION
 from airflow_fastpod.protocol import NO_TASK, ListedPod, Phase, PodState
 from airflow_fastpod.redaction import redact
 from airflow_fastpod.waits import Wait, WaitReason
@@ -11,7 +14,10 @@ from airflow_fastpod.warm.agent import EXIT_NOT_REUSABLE
 _ORDINARY_WAITS = ("", "ContainerCreating", "PodInitializing")
 _PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName", "ImageInspectError")
 _NEVER_STARTED = ("StartError", "ContainerCannotRun", "ContainerStatusUnknown")
-_LONGEST_CONTAINER_MESSAGE = 500
+_LONGEST_RUNTIME_MESSAGE = 500
+_KILLED = 137
+# From here on, a message of the kubelet or the runtime can quote a hook's output, or a value from a Secret.
+_QUOTES_CONTAINER = re.compile(r"(lifecycle hook|environment variable).*", re.IGNORECASE | re.DOTALL)
 
 
 def pod_state(pod: Pod) -> PodState:
@@ -19,7 +25,7 @@ def pod_state(pod: Pod) -> PodState:
     status, metadata = pod.status, pod.metadata
     name = pod.task_container.name
     task = next((each for each in status.container_statuses if each.name == name), None) or ContainerStatus(name)
-    ended = task.first_exit
+    ended, stopped = pod.exit_of(task), status.phase in ("Succeeded", "Failed")
     disruption = _disruption(pod)
     container, reason, detail, wait = name, "", disruption, None
     clean_exits = (0, EXIT_NOT_REUSABLE) if pod.is_warm else (0,)
@@ -38,6 +44,7 @@ def pod_state(pod: Pod) -> PodState:
     else:
         phase = Phase.WAITING
         container, reason, wait = _wait(pod, task)
+    restart = ended if ended and not stopped and pod.restarts_after(ended) else None
     return PodState(
         phase,
         pod.spec.node_name,
@@ -47,10 +54,13 @@ def pod_state(pod: Pod) -> PodState:
         wait,
         deletion_grace=(metadata.deletion_grace_period_seconds or 0) if metadata.deletion_timestamp else None,
         disrupted=bool(disruption),
-        stopped=status.phase in ("Succeeded", "Failed"),
-        restarts=bool(ended) and pod.spec.restart_policy != "Never",
+        stopped=stopped,
+        restarts=bool(restart),
         has_run=phase is Phase.RUNNING or bool(ended and ended.reason not in _NEVER_STARTED),
         is_warm=pod.is_warm,
+        exited_at=restart.finished_at.timestamp() if restart and restart.finished_at else 0,
+        sidecars=_own_sidecars_left(pod, task) if ended and not stopped else (),
+        sidecar_failure=_sidecar_failure(pod, task) if phase is Phase.SUCCEEDED else "",
     )
 
 
@@ -62,7 +72,25 @@ def listed_pod(pod: Pod) -> ListedPod | None:
     exits = [each.state.terminated for each in (*pod.status.init_container_statuses, *pod.status.container_statuses)]
     finished = max([created, *(each.finished_at for each in exits if each and each.finished_at)])
     times = created.timestamp(), finished.timestamp()
-    return ListedPod(pod.ref, pod.metadata.resource_version, pod.owner, pod.workload_id, task, *times, pod_state(pod))
+    version, installation = pod.metadata.resource_version, pod.metadata.annotations.get(INSTALLATION_ANNOTATION, "")
+    return ListedPod(pod.ref, version, pod.owner, pod.workload_id, task, *times, pod_state(pod), installation)
+
+
+def _own_sidecars_left(pod: Pod, task: ContainerStatus) -> tuple[str, ...]:
+    """Return the sidecars that we sent and that have not ended. In a pod that does not say, all count as sent."""
+    left = [each.name for each in pod.status.container_statuses if each is not task and each.has_work_left]
+    # A native sidecar is asked to end only once all others have, and may begin its last work then.
+    left = left or [each.name for each in pod.status.init_container_statuses if each.state.running]
+    sent = pod.metadata.annotations.get(SIDECARS_ANNOTATION)
+    return tuple(name for name in left if sent is None or name in sent.split(","))
+
+
+def _sidecar_failure(pod: Pod, task: ContainerStatus) -> str:
+    for each in pod.status.container_statuses:
+        ended = each.state.terminated
+        if each is not task and ended and ended.exit_code and not pod.restarts_after(ended):
+            return f"{_describe_exit(pod, each.name, ended)} ({pod.ref.logs_command(each.name)})"
+    return ""
 
 
 def _disruption(pod: Pod) -> str:
@@ -79,9 +107,9 @@ def _failure(pod: Pod, task: ContainerStatus, disruption: str) -> tuple[str, str
     candidates = [each for each in status.init_container_statuses if each.name not in sidecars]
     container, reason = "", ""
     for candidate in (*candidates, task):
-        ended = candidate.first_exit if candidate is task else candidate.state.terminated
+        ended = pod.exit_of(task) if candidate is task else candidate.state.terminated
         if ended and (ended.exit_code or ended.reason == "OOMKilled"):
-            container, reason = candidate.name, ended.reason
+            container, reason = candidate.name, "OOMKilled" if _is_likely_oom_kill(pod, ended) else ended.reason
             parts.append(_describe_exit(pod, container, ended))
             break
     cause = "; ".join(filter(None, parts)) or "Kubernetes gave no reason"
@@ -89,12 +117,26 @@ def _failure(pod: Pod, task: ContainerStatus, disruption: str) -> tuple[str, str
 
 
 def _describe_exit(pod: Pod, container: str, ended: StateDetails) -> str:
+    """Describe an exit without the termination message, since a container may write its secrets there."""
     text = f"container {container!r} ended with {ended.reason or 'no reason given'}, exit code {ended.exit_code}"
-    specs = [each for each in (*pod.spec.init_containers, *(pod.spec.containers or ())) if each.name == container]
-    # Under this policy the message can be the tail of the container's log, which may hold anything.
-    if not ended.message or not specs or specs[0].termination_message_policy == "FallbackToLogsOnError":
-        return text
-    return f"{text} ({redact(ended.message, pod.secrets())[:_LONGEST_CONTAINER_MESSAGE]})"
+    spec = pod.container(container)
+    if ended.reason == "OOMKilled" or _is_likely_oom_kill(pod, ended):
+        guess = "" if ended.reason == "OOMKilled" else ", probably OOMKilled for lack of memory"
+        return f"{text}{guess} ({f'memory limit {spec.memory_limit}' if spec.memory_limit else 'no memory limit'})"
+    # The message of a container that has never run is the runtime's.
+    if ended.reason in _NEVER_STARTED and ended.message and spec.termination_message_policy != "FallbackToLogsOnError":
+        return f"{text} ({_node_message(pod, ended)[:_LONGEST_RUNTIME_MESSAGE]})"
+    return text
+
+
+def _is_likely_oom_kill(pod: Pod, ended: StateDetails) -> bool:
+    """On cgroup v2 the runtime can miss an OOM kill, which then shows as a SIGKILL that nothing else explains."""
+    is_killed = (ended.reason, ended.exit_code) == ("Error", _KILLED)
+    return is_killed and not (pod.metadata.deletion_timestamp or pod.status.reason or _disruption(pod))
+
+
+def _node_message(pod: Pod, state: StateDetails) -> str:
+    return redact(_QUOTES_CONTAINER.sub(r"\1 ...", state.message), pod.secrets())
 
 
 def _wait(pod: Pod, task: ContainerStatus) -> tuple[str, str, Wait]:
@@ -102,8 +144,9 @@ def _wait(pod: Pod, task: ContainerStatus) -> tuple[str, str, Wait]:
     namespace = pod.metadata.namespace
     for each in (*pod.status.init_container_statuses, task):
         if (waiting := each.state.waiting) and waiting.reason not in _ORDINARY_WAITS:
-            message = redact(waiting.message, pod.secrets())
-            detail = f"container {each.name!r} waits with {waiting.reason}: {message}{_on_node(pod)}"
+            detail = (
+                f"container {each.name!r} waits with {waiting.reason}: {_node_message(pod, waiting)}{_on_node(pod)}"
+            )
             kind = WaitReason.PULLING_IMAGE if waiting.reason in _PULL_ERRORS else WaitReason.CONTAINER_ERROR
             # The kubelet's own throttle is no fault of the image.
             reason = "" if "pull QPS exceeded" in waiting.message else same_waiting_reason(waiting.reason)

@@ -6,10 +6,12 @@ import asyncio
 import contextlib
 import gc
 import os
+import resource
 import signal
 import socket
 import sys
 import time
+import traceback
 from typing import Any, cast
 
 import uvloop
@@ -50,12 +52,20 @@ class _Channel(asyncio.Protocol):
         self.stopping.set()
 
     def on_unexpected_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        """Report the error and stop. The scheduler starts a new launcher, and loses nothing."""
+        """Stop after an error in our own code. The scheduler starts a new launcher, and loses nothing.
+
+        Any other error belongs to one connection, whose call fails or times out, and is tried again.
+        """
         error = context.get("exception")
-        if error is not None and not isinstance(error, OSError):
+        if error is None or isinstance(error, OSError):
+            return
+        modules = (frame.f_globals.get("__package__") or "" for frame, _ in traceback.walk_tb(error.__traceback__))
+        if any(module.startswith("airflow_fastpod") for module in modules):
             self._reporter.warn("crash", f"The launcher has failed. {explain(error)}", safe_traceback(error))
             self._reporter.flush()
             self.stopping.set()
+        else:
+            self._reporter.warn("connection", f"A connection to the API server has failed with {type(error).__name__}.")
 
 
 async def _serve(descriptor: int, parent: int) -> None:
@@ -75,5 +85,7 @@ async def _serve(descriptor: int, parent: int) -> None:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the scheduler stops us
+    with contextlib.suppress(ValueError, OSError):  # each watch takes a file, and macOS refuses "unlimited"
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     gc.freeze()
     uvloop.run(_serve(int(sys.argv[1]), int(sys.argv[2])))

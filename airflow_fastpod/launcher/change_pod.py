@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 from typing import Any
 
 import msgspec
 
 from airflow_fastpod.kube.client import JSON, JSON_PATCH, METADATA_ONLY, ApiClient, pods_path
-from airflow_fastpod.kube.errors import ApiError, ConflictError, NotFoundError, RefusedError
+from airflow_fastpod.kube.errors import (
+    ApiError,
+    ConflictError,
+    NotFoundError,
+    PassingRefusalError,
+    RefusedError,
+    StillRefusedError,
+)
 from airflow_fastpod.kube.pod import Pod, decode_pod
 from airflow_fastpod.kube.pod_state import pod_state
 from airflow_fastpod.labels import DONE_LABEL, owner_label
@@ -20,7 +26,6 @@ from airflow_fastpod.launcher.tasks import Clock
 from airflow_fastpod.launcher.work_queue import CLEAN_UP, SWEEP, Call, WorkQueue
 from airflow_fastpod.protocol import ChangeEnded, ChangePod, Configure, Phase, PodAction, PodRef, SweepPod
 
-_OUTPUT_SECONDS = 5
 _DONE = {f"/metadata/labels/{DONE_LABEL}": "True"}
 # Of the labels in stock's selector, this is one that neither a watch nor `cleanup-pods` needs.
 _REPLACED = {"/metadata/labels/run_id": "replaced"}
@@ -59,8 +64,13 @@ class _Sweep(Call):
         self._command = command
         self._changer = changer
 
+    def may_start(self) -> bool:
+        return self._changer.latest.get(self._command.listed.pod.uid) is self
+
     async def run(self) -> None:
         await self._changer.attempt_sweep(self._command)
+        if self.may_start():
+            del self._changer.latest[self._command.listed.pod.uid]
 
 
 class PodChanger:
@@ -101,6 +111,10 @@ class PodChanger:
             self._tracker.report_gone(uid)
         except RefusedError as refusal:
             await self._warn_of_refusal(command, refusal)
+            # A pod that cannot be stopped is deleted, with the logs for which it was to be kept.
+            is_early = self._clock() - call.received_at < self._config.timeouts.refusal_grace
+            if command.action is PodAction.STOP and isinstance(refusal, PassingRefusalError) and is_early:
+                raise StillRefusedError(refusal) from None
             self._reporter.send(ChangeEnded(uid, command.action, refused=True))
         else:
             if done in _LAST_ACTIONS:
@@ -108,10 +122,10 @@ class PodChanger:
             self._reporter.send(ChangeEnded(uid, done or PodAction.DELETE_UNSTARTED))
 
     async def save_output(self, command: ChangePod) -> None:
-        """Report the pod's last output. This is tried once and briefly, because the pod's node may be lost."""
+        """Report the pod's last output. This is tried once, so that it never holds clean-up up."""
         output = ""
-        with contextlib.suppress(ApiError, asyncio.TimeoutError):
-            output = await asyncio.wait_for(last_output(self._client, await self._read(command)), _OUTPUT_SECONDS)
+        with contextlib.suppress(ApiError):
+            output = await last_output(self._client, await self._read(command))
         self._reporter.send(ChangeEnded(command.pod.uid, command.action, output=output))
 
     async def attempt_sweep(self, command: SweepPod) -> None:
@@ -120,12 +134,10 @@ class PodChanger:
             await self._send(command.action, listed.pod, listed.owner, listed.version)
             self._reporter.counters["swept_pods"] += 1
         except (RefusedError, ConflictError) as error:
-            if error.status == 403 and command.action is PodAction.STOP:
-                return await self.attempt_sweep(SweepPod(listed, PodAction.DELETE))
-            if error.status not in (404, 409, 422):  # else the pod has changed, and the next sweep judges it anew
+            if error.status == 403 and command.action is PodAction.STOP and not isinstance(error, PassingRefusalError):
+                await self.attempt_sweep(SweepPod(listed, PodAction.DELETE))
+            elif error.status not in (404, 409, 422):  # else the pod has changed, and the next sweep judges it anew
                 self._reporter.warn("sweep", f"Cannot {command.action.value} pod {listed.pod}: {error}.")
-        self.latest.pop(listed.pod.uid, None)
-        return None
 
     async def _delete(self, call: _Change) -> PodAction | None:
         """Delete the pod, and return DELETE. If the command's conditions no longer hold, report the pod instead."""

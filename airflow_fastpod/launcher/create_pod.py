@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Callable
 
 import msgspec
@@ -13,9 +14,12 @@ from airflow_fastpod.kube.errors import (
     AlreadyExistsError,
     ApiError,
     ConflictError,
+    PassingRefusalError,
     QuotaError,
     RefusedError,
+    StillRefusedError,
     TransientError,
+    UnreachableError,
     WebhookError,
 )
 from airflow_fastpod.kube.pod import Pod, decode_pod
@@ -24,12 +28,15 @@ from airflow_fastpod.launcher.admission.cache import EquivalenceCache
 from airflow_fastpod.launcher.admission.held import CreateCall
 from airflow_fastpod.launcher.informer.tracker import PodTracker
 from airflow_fastpod.launcher.reporter import Reporter
+from airflow_fastpod.launcher.tasks import Clock
 from airflow_fastpod.launcher.work_queue import Call, WorkQueue
 from airflow_fastpod.protocol import Configure, Create, CreateEnded, CreateHeld, PodRef
 from airflow_fastpod.warm.keys import CONFIG_LABEL
 
 # By default the server decodes each body twice, to warn of unknown fields in a header that nobody reads.
 _NO_FIELD_WARNINGS = {"fieldValidation": "Ignore"}
+_SHORTEST_POD_LIFE = 1.0  # no pod is placed, imports Airflow and is removed within this time
+_RESULT_UNKNOWN = "Result unknown: the callback's pod may have been created, and is not there now"
 
 
 class _Creation(CreateCall):
@@ -37,7 +44,9 @@ class _Creation(CreateCall):
         super().__init__(command)
         self.maybe_exists = command.maybe_exists
         self.in_flight = self.cancelled = self.pod_seen = False
-        self.quota_refusals = 0
+        self.posted_at = -math.inf
+        self.refusals = 0
+        self.refused_since: float | None = None
         self.afterwards: list[Callable[[], None]] = []
         self._creator = creator
 
@@ -74,6 +83,7 @@ class PodCreator:
         cache: EquivalenceCache,
         tracker: PodTracker,
         reporter: Reporter,
+        clock: Clock,
     ) -> None:
         self.cache = cache
         self.on_full_quota: Callable[[str], bool] = lambda namespace: False
@@ -84,8 +94,13 @@ class PodCreator:
         self._queue = queue
         self._tracker = tracker
         self._reporter = reporter
+        self._clock = clock
         self._open: dict[str, _Creation] = {}
         tracker.on_new_pod = self._record_pod_seen
+
+    @property
+    def has_calls_in_flight(self) -> bool:
+        return any(creation.in_flight for creation in self._open.values())
 
     def create(self, command: Create) -> None:
         creation = self._open[command.launch] = _Creation(command, self)
@@ -152,7 +167,8 @@ class PodCreator:
 
     def report_cancelled(self, creation: _Creation) -> None:
         if not creation.pod_seen:
-            self._reporter.send(CreateEnded(creation.command.launch))
+            may_have_run = creation.maybe_exists and not creation.command.is_worker
+            self._reporter.send(CreateEnded(creation.command.launch, _RESULT_UNKNOWN if may_have_run else None))
 
     async def _post(self, creation: _Creation) -> None:
         command, maybe_existed = creation.command, creation.maybe_exists
@@ -161,16 +177,20 @@ class PodCreator:
             await self.find_pod(creation)
             if creation.pod_seen or creation.cancelled:
                 return
+            # Airflow refuses to start a task twice, but not a callback.
+            if not command.is_worker and self._clock() - creation.posted_at > _SHORTEST_POD_LIFE:
+                self._give_up(creation, _RESULT_UNKNOWN)
+                return
             if not self._queue.permit.is_valid:
                 raise ConflictError(0, "the launch permit has run out")
-        creation.maybe_exists = True
+        creation.maybe_exists, creation.posted_at = True, self._clock()
         try:
             path = pods_path(command.namespace)
             reply = await self._client.request(
                 "POST", path, command.body, params=_NO_FIELD_WARNINGS, accept=METADATA_ONLY
             )
         except ApiError as error:
-            is_certain = 400 <= error.status < 500 or isinstance(error, WebhookError | RefusedError)
+            is_certain = 400 <= error.status < 500 or isinstance(error, WebhookError | RefusedError | UnreachableError)
             creation.maybe_exists = maybe_existed or not is_certain
             raise
         self._report_pod(creation, decode_pod(reply))
@@ -186,15 +206,22 @@ class PodCreator:
                 return
             if holder is None or _will_free_name(holder, command):
                 raise ConflictError(refusal.status, refusal.reason)
-        elif isinstance(refusal, QuotaError) and config.wait_for_quota and not refusal.never_fits:
+        elif isinstance(refusal, QuotaError) and is_full and config.wait_for_quota:
+            creation.refused_since = None
             self.cache.quota_refused(creation, refusal)
             return
-        elif isinstance(refusal, QuotaError) and not config.wait_for_quota:
-            creation.quota_refusals += 1
-            if not 0 <= config.quota_retries < creation.quota_refusals:
-                raise ConflictError(refusal.status, refusal.reason)
-        cause = f"Kubernetes refused the pod: {refusal.describe(msgspec.json.decode(command.body))}"
-        self._reporter.send(CreateEnded(command.launch, cause))
+        creation.refusals += 1
+        has_retries = not 0 <= config.publish_retries < creation.refusals
+        if isinstance(refusal, PassingRefusalError):
+            creation.refused_since = creation.refused_since or self._clock()
+            if has_retries or self._clock() - creation.refused_since < config.timeouts.refusal_grace:
+                raise StillRefusedError(refusal)
+        elif has_retries and isinstance(refusal, QuotaError | AlreadyExistsError):
+            raise ConflictError(refusal.status, refusal.reason)
+        self._give_up(creation, f"Kubernetes refused the pod: {refusal.describe(msgspec.json.decode(command.body))}")
+
+    def _give_up(self, creation: _Creation, cause: str) -> None:
+        self._reporter.send(CreateEnded(creation.command.launch, cause))
         self._close(creation, admitted=False)
 
     def _report_pod(self, creation: _Creation, pod: Pod) -> None:

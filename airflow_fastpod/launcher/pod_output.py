@@ -1,23 +1,32 @@
-"""Reads the last lines of a failed pod's output, before the pod is cleaned up."""
+"""Reads a failed container's last lines and termination message, for `save_pod_output`."""
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+
 from airflow_fastpod.kube.client import ApiClient, pods_path
-from airflow_fastpod.kube.pod import Pod
+from airflow_fastpod.kube.errors import ApiError
+from airflow_fastpod.kube.pod import ContainerStatus, Pod
 from airflow_fastpod.kube.pod_state import pod_state
 from airflow_fastpod.redaction import redact_lines
 
 _LINES, _MOST_BYTES, _MOST_CHARACTERS = "30", str(1 << 18), 6000
+_LOG_SECONDS = 5  # the pod's node may be lost
 
 
 async def last_output(client: ApiClient, pod: Pod) -> str:
     """Return the output of the container that has failed, or else of the task's, without tokens and env values."""
     name = pod_state(pod).container or pod.task_container.name
-    has_restarted = any(
-        each.name == name and each.last_state.terminated and each.state.running
-        for each in pod.status.container_statuses
-    )
+    statuses = (*pod.status.init_container_statuses, *pod.status.container_statuses)
+    status = next((each for each in statuses if each.name == name), ContainerStatus(name))
+    has_restarted = bool(status.last_state.terminated and status.state.running)
     params = {"container": name, "tailLines": _LINES, "limitBytes": _MOST_BYTES, "previous": str(has_restarted).lower()}
     path = f"{pods_path(pod.metadata.namespace, pod.metadata.name)}/log"
-    output = await client.request("GET", path, params=params, accept="*/*")
-    return redact_lines(output.decode(errors="replace"), pod.secrets(), _MOST_CHARACTERS).strip()
+    log = b""
+    with contextlib.suppress(ApiError, asyncio.TimeoutError):
+        log = await asyncio.wait_for(client.request("GET", path, params=params, accept="*/*"), _LOG_SECONDS)
+    output, ended = log.decode(errors="replace"), pod.exit_of(status)
+    if ended and ended.message.strip() not in output:
+        output += f"\nTermination message: {ended.message}"
+    return redact_lines(output, pod.secrets(), _MOST_CHARACTERS).strip()

@@ -41,7 +41,7 @@ class Service:
         self._cache = EquivalenceCache(config, queue.submit, reporter, clock)
         self._skip_cache = SkipCache(reporter.counters, enabled=config.skip_completed, clock=clock)
         self._tracker = tracker = PodTracker(config, client, queue, self._cache, self._skip_cache, reporter)
-        self._creator = PodCreator(config, client, queue, self._cache, tracker, reporter)
+        self._creator = PodCreator(config, client, queue, self._cache, tracker, reporter, clock)
         self._changer = PodChanger(config, client, queue, tracker, reporter, clock)
         self._warm: WarmService | None = None
         if config.warm.warm_pods:
@@ -78,7 +78,8 @@ class Service:
             case protocol.SweepPod():
                 self._changer.sweep(command)
             case protocol.ListPods():
-                spawn("Listing pods", list_pods(command, self._config.namespaces, self._client, self._reporter))
+                for namespace in command.namespaces:
+                    spawn("Listing pods", list_pods(command, namespace, self._client, self._reporter))
             case protocol.Resync():
                 self._resync(command.pods)
             case protocol.Connect():
@@ -95,15 +96,23 @@ class Service:
         self._reporter.send_metrics(gauges, len(self._queue), heard_at)
 
     async def close(self, clean_up_seconds: float) -> None:
-        """Create nothing more. The next scheduler sweeps the pods that are not cleaned up in time."""
+        """Create nothing more, and report which creates have left no pod.
+
+        The next scheduler sweeps the pods that are not cleaned up in time.
+        """
         if self._warm:
             self._warm.close()
         self._creator.cancel_all()
         for watch in self._watches.values():
             watch.stop()
         deadline = self._clock() + clean_up_seconds
-        while any(map(self._queue.is_busy_with, (CLEAN_UP, WARM_POOL))) and self._clock() < deadline:  # noqa: ASYNC110
+        while self._has_work_left() and self._clock() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
+        self._reporter.flush()
+        await asyncio.sleep(0.01)  # for the event loop to write it
+
+    def _has_work_left(self) -> bool:
+        return self._creator.has_calls_in_flight or any(map(self._queue.is_busy_with, (CLEAN_UP, WARM_POOL)))
 
     def _ensure_watch(self, namespace: str, *, is_worker: bool) -> None:
         """Start a watch, if there is none. Pods that are no workers need their own, and most schedulers have none."""

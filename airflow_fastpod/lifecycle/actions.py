@@ -16,6 +16,7 @@ class Request(Enum):
     READ_AUDIT_LOG = auto()
     LIST_PODS = auto()
     CREATE_POD = auto()
+    REQUEUE = auto()
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and is slow
 
@@ -32,6 +33,15 @@ class CancelCreate(NamedTuple):
 
 class AuditWait(NamedTuple):
     wait: Wait
+
+
+class AuditSidecars(NamedTuple):
+    event: str
+    text: str
+
+
+class AwaitRestart(NamedTuple):
+    """Take the pod as running again, because its worker has exited before it began the task."""
 
 
 class ReportRunning(NamedTuple):
@@ -55,7 +65,8 @@ class Replace(NamedTuple):
     cause: str | None
     pod: ListedPod | None = None
     delete_pod: bool = False
-    starts_cold: bool = False  # at once, and without counting against the limit on relaunches
+    starts_cold: bool = False  # at once
+    is_failure: bool = False  # it counts against `pod_launch_failure_retries`
 
 
 class ActOnPod(NamedTuple):
@@ -67,4 +78,16 @@ class Close(NamedTuple):
     """Forget the launch."""
 
 
-Action = Request | WaitUntil | CancelCreate | AuditWait | ReportRunning | Release | Replace | ActOnPod | Close
+Action = (
+    Request
+    | WaitUntil
+    | CancelCreate
+    | AuditWait
+    | AuditSidecars
+    | AwaitRestart
+    | ReportRunning
+    | Release
+    | Replace
+    | ActOnPod
+    | Close
+)

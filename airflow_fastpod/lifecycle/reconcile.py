@@ -3,8 +3,9 @@
 The answer is the same whichever event led to the question, so a repeated event, a resync and a new launcher need no
 logic of their own. The store carries an action out, records that it has, and asks again until the answer is to wait.
 
-Two rules hold throughout. A task gets exactly one outcome, unless Airflow takes it back first. And a launch that has
-given up its slot is still followed, in silence, until its pod is cleaned up.
+Three rules hold throughout. A task gets exactly one outcome, unless Airflow takes it back first. Where a pod's status
+and the task instance disagree, the reading that destroys nothing is taken. And a launch that has given up its slot
+is still followed, in silence, until its pod is cleaned up.
 """
 
 from __future__ import annotations
@@ -12,30 +13,28 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from airflow_fastpod.backoff import backoff
+from airflow_fastpod.lifecycle import hostnames
 from airflow_fastpod.lifecycle.actions import (
     Action,
-    ActOnPod,
     AuditWait,
+    AwaitRestart,
     CancelCreate,
-    Close,
     Release,
     Replace,
     ReportRunning,
     Request,
     WaitUntil,
 )
-from airflow_fastpod.lifecycle.records import ACTIVE_STATES, Intent, Launch, PodRecord, Policy, Status
+from airflow_fastpod.lifecycle.clean_up import clean_up
+from airflow_fastpod.lifecycle.records import Launch, PodRecord, Policy, Status
+from airflow_fastpod.lifecycle.steps import WAIT, act, is_taken, read_after
 from airflow_fastpod.protocol import ListedPod, Phase, PodAction
-from airflow_fastpod.warm.keys import NAME_PREFIX
 
-_WAIT = WaitUntil(math.inf)
 # The task's own code has reached these states, so nothing that happens to its pod afterwards is a failure.
 _CLEAN_STATES = ("success", "skipped", "deferred", "up_for_reschedule")
 _WARM_POLL_SECONDS = 0.01  # in effect, at every heartbeat
 _CANNOT_HEAL = ("InvalidImageName",)
-# A role is often missing for a moment while a chart is upgraded. These come to about five minutes of tries.
-_FIRST_RETRY, _LONGEST_RETRY, _MOST_REFUSALS = 1.0, 10.0, 30
+_EXIT_TIME_PRECISION = 1.0
 
 
 class _End(NamedTuple):
@@ -52,8 +51,8 @@ def reconcile(launch: Launch, policy: Policy, now: float) -> Action:
     """Return the next action for a launch."""
     pod = launch.pod
     if not launch.holds_slot:
-        return _clean_up(launch, policy, now)
-    if pod and _is_taken(pod, policy):
+        return clean_up(launch, policy, now)
+    if pod and is_taken(pod, policy):
         return Release()
     if pod is None and launch.task.workload is None:
         return _adopt(launch, policy, now)
@@ -87,8 +86,8 @@ def _follow(launch: Launch, policy: Policy, now: float) -> Action:
     if status is Status.UNREAD:
         return Request.READ_TASK_INSTANCE
     if pod and pod.is_being_adopted and status is not Status.OTHER_SCHEDULER:
-        adoption = _act(launch, pod, PodAction.ADOPT, policy, now)
-        if adoption is not _WAIT:
+        adoption = act(launch, pod, PodAction.ADOPT, policy, now)
+        if adoption is not WAIT:
             return adoption
     if status not in (Status.QUEUED, Status.STARTED):
         return _release_inactive(launch, status, policy, now)
@@ -102,7 +101,8 @@ def _follow(launch: Launch, policy: Policy, now: float) -> Action:
             return CancelCreate(token_expired=status is Status.QUEUED)
         if launch.create is None:
             may_need_memory = policy.raises_memory and task.name.try_number > 1 and task.history is None
-            return Request.READ_AUDIT_LOG if may_need_memory else Request.CREATE_POD
+            can_wait = now < launch.begins_at + policy.timeouts.query_deadline
+            return Request.READ_AUDIT_LOG if may_need_memory and can_wait else Request.CREATE_POD
     report_at = _wait_report_time(launch, policy) if status is Status.QUEUED else math.inf
     if launch.wait and report_at <= now:
         return AuditWait(launch.wait) if task.history else Request.READ_AUDIT_LOG
@@ -120,14 +120,17 @@ def _follow_warm_pod(launch: Launch, pod: PodRecord, policy: Policy, now: float)
         cause = f"Warm pod {pod.ref} has not started the task within {policy.timeouts.warm_start:g} s"
         return Replace(cause, delete_pod=True, starts_cold=True)
     if policy.reuses_pods:
-        return _read_after(launch, launch.read_at + _WARM_POLL_SECONDS, now)
-    return _read_after(launch, due, now) if may_start_cold else None
+        return read_after(launch, launch.read_at + _WARM_POLL_SECONDS, now)
+    return read_after(launch, due, now) if may_start_cold else None
 
 
 def _adopt(launch: Launch, policy: Policy, now: float) -> Action:
     """Find the pod of a task whose scheduler has died."""
     if launch.listed_pods is None:
-        return _time_out(launch, policy, now) or Request.LIST_PODS
+        if (status := launch.status(policy.job)) in (Status.UNREAD, Status.QUEUED, Status.STARTED):
+            return _time_out(launch, policy, now) or Request.LIST_PODS
+        # The sweep finds its pod.
+        return Release(launch.task_instance.state if launch.task_instance and status is Status.FINISHED else None)
     if found := pod_to_adopt(launch):
         return Replace(None, found)
     end = _End(launch.begins_at, "The task's scheduler died, and left no pod for it", "PodLost", may_relaunch=True)
@@ -150,7 +153,7 @@ def _release_inactive(launch: Launch, status: Status, policy: Policy, now: float
     else:
         return Release()
     due = (launch.inactive_since or 0) + delay
-    return _read_after(launch, due, now) or release
+    return read_after(launch, due, now) or release
 
 
 def _time_out(launch: Launch, policy: Policy, now: float) -> Action | None:
@@ -198,18 +201,22 @@ def _end(launch: Launch, policy: Policy) -> _End | None:
     if not pod.is_live:
         return _end_of_pod(pod, policy)
     detail = f": {state.detail}" if state.detail else ""
+    status = launch.status(policy.job)
     if pod.deleting_since is not None:
         deadline = pod.deleting_since + (state.deletion_grace or 0) + policy.timeouts.termination_slack
+        if status is Status.STARTED:  # a node that is cut off from the control plane goes on running its tasks
+            deadline = max(deadline, launch.heartbeat_seen_at + policy.heartbeat_silence)
         cause = f"Pod {pod.ref} was deleted, and stayed Terminating past its grace period; its node may be lost{detail}"
         return _End(deadline, cause, "StuckTerminating", may_relaunch=True, given_up=True)
-    if state.wait and launch.status(policy.job) is Status.STARTED:
-        # Either our view of the pod is old, or an earlier pod of the task has got there first.
-        starter = launch.hostname
-        stem = starter.rpartition("-")[0]
-        if not launch.was_started_by(pod.ref) and stem and stem in (pod.ref.name.rpartition("-")[0], NAME_PREFIX[:-1]):
-            return _End(
-                pod.changed_at, f"The task was started by pod {starter}, which has ended", "Deleted", given_up=True
-            )
+    if status is Status.STARTED:
+        if state.wait and hostnames.is_of_other_pod(launch.hostname, pod.ref):
+            cause = f"The task was started by pod {launch.hostname}, which has ended"
+            return _End(pod.changed_at, cause, "Deleted", given_up=True)
+    elif pod.restarting_since is not None and status is Status.QUEUED:
+        cause = f"Pod {pod.ref} keeps restarting, and has not started the task{detail}{_output_hint(pod)}"
+        may_relaunch = state.reason not in policy.no_relaunch_reasons
+        deadline = pod.restarting_since + policy.timeouts.waiting_grace
+        return _End(deadline, cause, state.reason, may_relaunch, given_up=True)
     elif state.wait and state.reason in policy.fatal_waiting_reasons:
         deadline = pod.changed_at + (0 if state.reason in _CANNOT_HEAL else policy.timeouts.waiting_grace)
         cause = f"Pod {pod.ref} cannot start: {state.wait.detail}"
@@ -224,8 +231,13 @@ def _end_of_pod(pod: PodRecord, policy: Policy) -> _End:
         return _End(pod.changed_at, cause, state.reason if state.disrupted else "Deleted", may_relaunch=True)
     if state.phase is Phase.FAILED:
         may_relaunch = state.reason not in policy.no_relaunch_reasons
-        return _End(pod.changed_at, f"Pod {pod.ref} failed: {state.detail}", state.reason, may_relaunch)
+        cause = f"Pod {pod.ref} failed: {state.detail}{_output_hint(pod)}"
+        return _End(pod.changed_at, cause, state.reason, may_relaunch)
     return _End(pod.changed_at)
+
+
+def _output_hint(pod: PodRecord) -> str:
+    return f" ({pod.ref.logs_command(pod.state.container)})" if pod.state.container else ""
 
 
 def _decide_outcome(launch: Launch, end: _End, policy: Policy, now: float) -> Action:
@@ -240,25 +252,42 @@ def _decide_outcome(launch: Launch, end: _End, policy: Policy, now: float) -> Ac
         return Release(state if status is Status.FINISHED else None, end.cause, end.reason, end.given_up)
     if launch.task.is_callback:
         return _callback_outcome(launch, end, policy)
+    return _recover_or_fail(launch, end, status, policy, now)
+
+
+def _recover_or_fail(launch: Launch, end: _End, status: Status, policy: Policy, now: float) -> Action:
+    """Decide about a task that is still queued or running."""
+    state = launch.task_instance.state if launch.task_instance else None
     if status is Status.QUEUED and launch.pod and launch.pod.state.is_warm:
         cause = end.cause or f"Warm pod {launch.pod.ref} has ended"
         if launch.task.workload is None:
             return Release(None, cause, end.reason, delete_pod=True, requeue=True)
         return Replace(cause, delete_pod=True, starts_cold=True)
+    if launch.pod and _has_exited_before_task(launch, launch.pod, status):
+        return AwaitRestart()
     if end.cause is None and launch.pod:
         if state == "restarting":
             return Release(state)  # as stock does
-        if waiting := _read_after(launch, end.since + policy.timeouts.exit_grace, now):
+        if waiting := read_after(launch, end.since + policy.timeouts.exit_grace, now):
             return waiting
         cause = (
             f"Pod {launch.pod.ref} ended with exit code 0, but its task instance is still {state}. "
-            "The task's process may have been killed"
+            f"The task's process may have been killed{_output_hint(launch.pod)}"
         )
         end = _End(end.since, launch.task.earlier_failure or cause, "TaskProcessLost")
     failure = Release("failed", end.cause, end.reason, end.given_up)
     if status is Status.STARTED:
         return _find_other_pod(launch, end, policy, now) or failure
     return _relaunch(launch, end, policy) or failure
+
+
+def _has_exited_before_task(launch: Launch, pod: PodRecord, status: Status) -> bool:
+    """Return whether the kubelet restarts a worker that had not begun the task, or whose successor has it now."""
+    if not pod.state.restarts or pod.deleting_since is not None or pod.state.disrupted:
+        return False
+    heartbeat_at = launch.task_instance and launch.task_instance.heartbeat_at
+    is_alive = heartbeat_at and heartbeat_at.timestamp() > pod.state.exited_at + _EXIT_TIME_PRECISION
+    return status is Status.QUEUED or bool(is_alive and pod.state.exited_at)
 
 
 def _callback_outcome(launch: Launch, end: _End, policy: Policy) -> Action:
@@ -269,7 +298,10 @@ def _callback_outcome(launch: Launch, end: _End, policy: Policy) -> Action:
     # Nothing stops a callback from running twice, so it gets another pod only if we saw this one end unstarted.
     is_final = pod and (pod.state.ended or (pod.state.deletion_grace is not None and not pod.state.node))
     relaunch = _relaunch(launch, end, policy) if pod and is_final and not pod.has_run else None
-    return relaunch or Release("failed", end.cause, end.reason, end.given_up)
+    is_unknown = pod is not None and not is_final and (pod.gone or pod.deleting_since is not None)
+    return relaunch or Release(
+        "failed", f"Result unknown: {end.cause}" if is_unknown else end.cause, end.reason, end.given_up
+    )
 
 
 def _find_other_pod(launch: Launch, end: _End, policy: Policy, now: float) -> Action | None:
@@ -288,153 +320,13 @@ def _find_other_pod(launch: Launch, end: _End, policy: Policy, now: float) -> Ac
 
 def _relaunch(launch: Launch, end: _End, policy: Policy) -> Action | None:
     """Give a task that has not started another pod, if it may have one."""
-    task = launch.task
+    task, pod = launch.task, launch.pod
     if not end.may_relaunch:
         return None
     if task.workload is None:  # it was adopted, and only Airflow can make its workload again
         return Release(None, end.cause, end.reason, end.given_up, requeue=True)
-    # A drain or a preemption says nothing against the pod, so the limit does not apply to it, unless it is 0.
-    if task.relaunches < policy.relaunches or (policy.relaunches and launch.pod and launch.pod.state.disrupted):
-        return Replace(end.cause, delete_pod=end.given_up)
-    return None
-
-
-# After the slot has been freed
-
-
-def _clean_up(launch: Launch, policy: Policy, now: float) -> Action:
-    pod = launch.pod
-    if launch.create:
-        return _WAIT if launch.cancelled else CancelCreate()
-    if pod is None or pod.gone or _is_taken(pod, policy) or PodAction.REUSE in pod.done:
-        return Close()
-    if launch.task.is_callback and (waiting := _await_callback_result(launch, policy, now)):
-        return waiting
-    state = pod.state
-    if launch.outcome and launch.outcome.cause and state.ended and state.node and PodAction.SAVE_OUTPUT not in pod.done:
-        return _act(launch, pod, PodAction.SAVE_OUTPUT, policy, now)
-    if PodAction.DELETE in pod.done or state.deletion_grace is not None:
-        action: Action = Close()
-    elif state.ended:
-        action = _clean_up_ended(launch, pod, policy, now)
-    else:
-        action = _clean_up_live(launch, pod, policy, now)
-    # While a pod lingers beside its successor, the UI would show both in full, env values and all.
-    lingers = bool(state.node) and not state.stopped if isinstance(action, Close) else isinstance(action, WaitUntil)
-    is_unmarked = PodAction.MARK_REPLACED not in (*pod.done, *pod.refusals)
-    if lingers and is_unmarked and pod.in_flight in (None, PodAction.MARK_REPLACED) and _may_get_successor(launch):
-        runs_the_task = pod.is_live and launch.intent is not Intent.WITHDRAW and not isinstance(action, Close)
-        if not runs_the_task or _was_overtaken(launch, pod):
-            mark = _act(launch, pod, PodAction.MARK_REPLACED, policy, now)
-            return action if mark is _WAIT and isinstance(action, WaitUntil) else mark
-    return action
-
-
-def _await_callback_result(launch: Launch, policy: Policy, now: float) -> Action | None:
-    """Keep a callback's pod until Airflow has saved its result. Until then the pod is the only record of it."""
-    reported = isinstance(launch.outcome, Release) and launch.outcome.state
-    if reported and launch.task_instance and launch.task_instance.state in ACTIVE_STATES:
-        return _read_after(launch, launch.read_at + policy.timeouts.task_recheck / 5, now)
-    return None
-
-
-def _clean_up_ended(launch: Launch, pod: PodRecord, policy: Policy, now: float) -> Action:
-    state, outcome = pod.state, launch.outcome
-    # A cold pod fails if the slow warm pod beside it has begun the task first. That is nothing to keep.
-    was_refused = launch.task.starts_cold and not state.is_warm and launch.hostname.startswith(NAME_PREFIX)
-    must_go = launch.intent is Intent.REVOKE or was_refused or bool(outcome and outcome.delete_pod)
-    keep = not must_go and policy.keeps_pod(failed=state.phase is Phase.FAILED or bool(outcome and outcome.cause))
-    if state.stopped:
-        mark = PodAction.MARK_DONE_AND_REPLACED if _may_get_successor(launch) else PodAction.MARK_DONE
-        if not keep:
-            return _act(launch, pod, PodAction.DELETE, policy, now)
-        is_marked = PodAction.MARK_DONE in pod.done or PodAction.MARK_DONE_AND_REPLACED in pod.done
-        return Close() if is_marked else _act(launch, pod, mark, policy, now)
-    # The watch does not show a pod that we could not adopt, so we would never see it stop.
-    if pod.owner == policy.owner and not must_go:
-        if not state.restarts and now < pod.changed_at + policy.sidecar_grace:
-            return WaitUntil(pod.changed_at + policy.sidecar_grace)
-        if keep and PodAction.STOP not in pod.refusals:
-            return _WAIT if PodAction.STOP in pod.done else _act(launch, pod, PodAction.STOP, policy, now)
-    return _act(launch, pod, PodAction.DELETE, policy, now)
-
-
-def _clean_up_live(launch: Launch, pod: PodRecord, policy: Policy, now: float) -> Action:
-    status = launch.status(policy.job)
-    if status is Status.OTHER_SCHEDULER and launch.intent is Intent.RUN:
-        return _WAIT if pod.owner == policy.owner else Close()  # it is left for that scheduler to adopt
-    if pod.state.phase is Phase.WAITING and PodAction.DELETE_UNSTARTED not in pod.done:
-        return _act(launch, pod, PodAction.DELETE_UNSTARTED, policy, now)
-    if pod.state.is_warm and launch.intent is not Intent.REVOKE and not pod.is_being_adopted:
-        return _clean_up_warm(launch, pod, policy, now)
-    if launch.intent in (Intent.REVOKE, Intent.NONE) or (launch.outcome and launch.outcome.delete_pod):
-        if launch.read_at < pod.changed_at:
-            return Request.READ_TASK_INSTANCE
-        # The same try may have been queued again, and this pod may be the one that has started it.
-        state = launch.task_instance.state if launch.task_instance else None
-        if launch.intent is Intent.NONE:
-            may_run_it = state in ACTIVE_STATES
-        else:
-            may_run_it = state == "running" and (status is not Status.STARTED or launch.intent is Intent.RUN)
-        if not may_run_it:
-            return _act(launch, pod, PodAction.DELETE, policy, now)
-    return _act(launch, pod, PodAction.ADOPT, policy, now) if pod.is_being_adopted else _WAIT
-
-
-def _clean_up_warm(launch: Launch, pod: PodRecord, policy: Policy, now: float) -> Action:
-    """Return a running warm pod to the pool. One that the pool does not take ends by itself, as a cold one does."""
-    if launch.outcome and launch.outcome.delete_pod:
-        # It was too slow, but may start the task yet. Airflow lets only the first pod do so.
-        if launch.task_instance and launch.task_instance.state in ACTIVE_STATES:
-            return _read_after(launch, launch.read_at + policy.timeouts.task_recheck, now) or _WAIT
-        # If it has run the task after all, it may still be uploading the log.
-        return _WAIT if launch.was_started_by(pod.ref) else _act(launch, pod, PodAction.DELETE, policy, now)
-    if policy.reuses_pods and launch.outcome and PodAction.REUSE not in pod.refusals:
-        return _act(launch, pod, PodAction.REUSE, policy, now)
-    return _WAIT
-
-
-def _was_overtaken(launch: Launch, pod: PodRecord) -> bool:
-    """Return whether the cold pod that was started beside a slow warm one has begun the task."""
-    is_running = launch.task_instance is not None and launch.task_instance.state == "running"
-    is_slow = isinstance(launch.outcome, Replace) and launch.outcome.starts_cold
-    return is_slow and is_running and not launch.was_started_by(pod.ref)
-
-
-def _may_get_successor(launch: Launch) -> bool:
-    """Return whether the same try may have another pod, now or later."""
-    if launch.intent is not Intent.RUN or isinstance(launch.outcome, Replace):
-        return True
-    instance = launch.task_instance
-    if instance is None or launch.task.is_callback or (launch.outcome and launch.outcome.state == "failed"):
-        return False
-    return instance.state in (*ACTIVE_STATES, "scheduled", "deferred", "up_for_reschedule", "awaiting_input")
-
-
-# Shared by all of the above
-
-
-def _act(launch: Launch, pod: PodRecord, action: PodAction, policy: Policy, now: float) -> Action:
-    """Ask for an action on the pod, unless it is on its way or has just been refused."""
-    if pod.in_flight is action:
-        return _WAIT
-    if refusals := pod.refusals.get(action):
-        if refusals >= _MOST_REFUSALS and not launch.holds_slot:
-            return Close()  # a later resync or sweep finds the pod again
-        due = pod.refused_at + backoff(refusals, _FIRST_RETRY, _LONGEST_RETRY, jitter=False)
-        if now < due:
-            return WaitUntil(due)
-    # Another scheduler may be adopting a pod that still runs, or one whose task instance we do not know as ours.
-    is_surely_ours = pod.state.stopped and launch.status(policy.job) not in (Status.UNREAD, Status.OTHER_SCHEDULER)
-    return ActOnPod(action, check_owner=not is_surely_ours or pod.owner != policy.owner)
-
-
-def _is_taken(pod: PodRecord, policy: Policy) -> bool:
-    return pod.owner != policy.owner and not (pod.is_being_adopted and pod.owner == pod.adopted_from)
-
-
-def _read_after(launch: Launch, time: float, now: float) -> Action | None:
-    """Return what it takes to have a reading of the task instance from `time` or later. None if we have one."""
-    if launch.read_at >= time:
+    # A deletion, a drain or a preemption says nothing against the pod, so the limit does not apply to it.
+    is_failure = not (pod and (pod.deleting_since is not None or pod.state.disrupted))
+    if is_failure and task.launch_failures >= policy.relaunches:
         return None
-    return Request.READ_TASK_INSTANCE if now >= time else WaitUntil(time)
+    return Replace(end.cause, delete_pod=end.given_up, is_failure=is_failure)

@@ -9,6 +9,7 @@ from datetime import datetime
 from enum import Enum, auto
 from typing import NamedTuple
 
+from airflow_fastpod.lifecycle import hostnames
 from airflow_fastpod.lifecycle.actions import Release, Replace
 from airflow_fastpod.protocol import Create, ListedPod, Phase, PodAction, PodRef, PodState, TaskName, Timeouts
 from airflow_fastpod.waits import Wait, WaitReason
@@ -25,7 +26,9 @@ class Policy:
     job: int | None  # None under `dag.test()`, which has no scheduler job
     delete_pods: bool = True
     delete_failed_pods: bool = False
-    sidecar_grace: float = 10
+    sidecar_grace: float | None = None
+    saves_output: bool = False
+    heartbeat_silence: float = 60  # after which a task's worker counts as dead
     relaunches: float = 1
     no_relaunch_reasons: frozenset[str] = frozenset({"Error"})
     fatal_waiting_reasons: frozenset[str] = frozenset()
@@ -48,6 +51,8 @@ class TaskInstance(NamedTuple):
     job: int | None
     queued_at: datetime | None
     hostname: str | None
+    heartbeat_at: datetime | None = None
+    has_new_id: bool = False  # a retry or a clearing has given the row another
 
 
 class AuditHistory(NamedTuple):
@@ -109,6 +114,7 @@ class Task:
     history: AuditHistory | None = None
     reported_running: bool = False
     relaunches: int = 0
+    launch_failures: int = 0
     relaunch_cause: str | None = None
     starts_cold: bool = False  # a warm pod has failed to start it
     earlier_failure: str | None = None  # why our own pod ended, if we then found the task in another
@@ -123,6 +129,10 @@ class PodRecord:
     adopted_from: str | None = None
     has_run: bool = False
     deleting_since: float | None = None  # only if it was deleted before its task's container had ended
+    restarting_since: float | None = None  # only if its worker has exited before it began the task
+    exit_before_task: float = -math.inf  # the `exited_at` of the last such exit
+    sidecars_ended_at: float = -math.inf
+    sidecars_audited: bool = False
     gone: bool = False
     in_flight: PodAction | None = None
     done: tuple[PodAction, ...] = ()
@@ -148,6 +158,9 @@ class Launch:
     intent: Intent = Intent.RUN
     task_instance: TaskInstance | None = None
     read_at: float = -math.inf
+    read_before_withdrawal: float = -math.inf
+    started_on: str | None = None  # the host name in the first reading that showed a worker to have begun the task
+    heartbeat_seen_at: float = -math.inf  # when a reading last showed a new heartbeat
     inactive_since: float | None = None  # when the task instance was first read as not this launch's to run
     create: Create | None = None  # until the launcher has answered it
     cancelled: bool = False
@@ -159,6 +172,7 @@ class Launch:
     pod: PodRecord | None = None
     listed_pods: list[ListedPod] | None = None  # all the pods of its task instance, once they have been listed
     outcome: Release | Replace | None = None
+    is_requeued: bool = False
 
     @property
     def holds_slot(self) -> bool:
@@ -166,17 +180,23 @@ class Launch:
 
     @property
     def hostname(self) -> str:
-        """The host that has started the task. By default this is the name of its pod."""
+        """The host that has last started the task."""
         return ((self.task_instance and self.task_instance.hostname) or "").partition(".")[0]
 
     def was_started_by(self, pod: PodRef) -> bool:
-        # The kubelet cuts a host name to 63 characters.
-        return self.hostname == pod.name[:63].rstrip("-.").partition(".")[0]
+        return hostnames.is_of_pod(self.hostname, pod)
+
+    def may_have_run_in(self, pod: PodRef) -> bool:
+        has_started = self.started_on is not None and not hostnames.is_of_other_pod(self.started_on, pod)
+        return has_started or self.was_started_by(pod)
 
     @property
     def needs_recheck(self) -> bool:
         """Whether the task instance must be read again and again, as no event would show that it has changed."""
-        return self.pod is None or self.pod.state.phase is not Phase.RUNNING or self.inactive_since is not None
+        pod = self.pod
+        if pod is None or pod.state.phase is not Phase.RUNNING:
+            return True
+        return self.inactive_since is not None or pod.deleting_since is not None
 
     def status(self, job: int | None) -> Status:
         instance, task = self.task_instance, self.task

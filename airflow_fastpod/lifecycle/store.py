@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from airflow_fastpod import protocol
 from airflow_fastpod.backoff import backoff
-from airflow_fastpod.lifecycle import actions
+from airflow_fastpod.lifecycle import actions, hostnames
 from airflow_fastpod.lifecycle.actions import Action, Release, Replace, Request
 from airflow_fastpod.lifecycle.reconcile import reconcile
 from airflow_fastpod.lifecycle.records import (
@@ -28,11 +28,12 @@ from airflow_fastpod.lifecycle.records import (
     Task,
     TaskInstance,
 )
-from airflow_fastpod.protocol import NO_TASK, Command, ListedPod, PodAction, PodState
+from airflow_fastpod.protocol import NO_TASK, Command, ListedPod, Phase, PodAction, PodState
 from airflow_fastpod.waits import Wait, WaitReason
 
 _LONGEST_RELAUNCH_DELAY = 60.0
 _REQUEUE_SECONDS = 60
+_RETRY_AFTER_ERROR = 1.0
 
 
 class AuditEntry(NamedTuple):
@@ -84,7 +85,7 @@ class Store:
     def withdraw(self, key: Hashable, intent: Intent = Intent.WITHDRAW) -> None:
         """Free a key's slot, and report no outcome for it."""
         if launch := self.slots.pop(key, None):
-            launch.intent = intent
+            launch.intent, launch.read_before_withdrawal = intent, launch.read_at
             if intent is Intent.REVOKE and launch.wait:
                 self._revoked[launch.task.id] = launch
             self._dirty[launch] = None
@@ -100,6 +101,10 @@ class Store:
         self, launch: Launch, instance: TaskInstance | None, now: float, wall_clock: float
     ) -> None:
         """Record a reading of the task instance. `wall_clock` is `now` in seconds since the epoch."""
+        if instance:
+            _record_worker(launch, instance, now)
+            if instance.has_new_id and instance.state != "restarting":
+                instance = None  # a cleared task is still ours until its pod has ended, and any other is the next try
         if instance != launch.task_instance or launch.read_at == -math.inf or launch in self._requests:
             self._dirty[launch] = None
         launch.task_instance, launch.read_at = instance, now
@@ -116,6 +121,10 @@ class Store:
 
     def record_history(self, launch: Launch, history: AuditHistory) -> None:
         launch.task.history = history
+        self._dirty[launch] = None
+
+    def record_requeue(self, launch: Launch) -> None:
+        launch.is_requeued = True
         self._dirty[launch] = None
 
     def record_create(self, launch: Launch, create: protocol.Create, now: float) -> None:
@@ -180,18 +189,26 @@ class Store:
         if now >= self._next_timer:
             self._dirty.update((launch, None) for launch, time in self._timers.items() if time <= now)
             self._next_timer = min((time for time in self._timers.values() if time > now), default=math.inf)
+        errors = []
         while self._dirty:
-            # In order, but taken out one by one, so that an error costs no other launch its turn.
             for launch in list(self._dirty):
                 del self._dirty[launch]
                 self._requests.pop(launch, None)
                 self._timers.pop(launch, None)
-                while launch.id in self.launches and self._carry_out(launch, reconcile(launch, self.policy, now), now):
-                    pass
+                try:
+                    while launch.id in self.launches and self._carry_out(
+                        launch, reconcile(launch, self.policy, now), now
+                    ):
+                        pass
+                except Exception as error:  # it costs no other launch its turn, and this one gets another
+                    errors.append(error)
+                    self._set_timer(launch, now + _RETRY_AFTER_ERROR)
                 if launch.wait and launch.wait.reason is WaitReason.QUOTA and launch.holds_slot and not launch.pod:
                     self.held_by_quota.add(launch)
                 else:
                     self.held_by_quota.discard(launch)
+        if errors:
+            raise errors[0]
 
     def requesting(self, request: Request) -> list[Launch]:
         """Return the launches that wait for this work. They stay listed until its result is recorded."""
@@ -203,11 +220,15 @@ class Store:
             self.on_decision(launch, action)
         if isinstance(action, actions.WaitUntil):
             if action.time < math.inf:
-                self._timers[launch], self._next_timer = action.time, min(action.time, self._next_timer)
+                self._set_timer(launch, action.time)
             return False
         if isinstance(action, Request):
             self._requests[launch] = action
             return False
+        self._apply(launch, action, now)
+        return True
+
+    def _apply(self, launch: Launch, action: Action, now: float) -> None:
         match action:
             case Release():
                 self._release(launch, action)
@@ -226,7 +247,15 @@ class Store:
             case actions.AuditWait():
                 launch.task.history = (launch.task.history or AuditHistory())._replace(last_wait=action.wait.reason)
                 self.audit(launch, "pod waiting", action.wait.audit_text())
-        return True
+            case actions.AuditSidecars() if launch.pod:
+                launch.pod.sidecars_audited = True
+                self.audit(launch, action.event, action.text)
+            case actions.AwaitRestart() if pod := launch.pod:
+                pod.restarting_since = now if pod.restarting_since is None else pod.restarting_since
+                pod.exit_before_task, pod.state = pod.state.exited_at, _as_running(pod.state)
+
+    def _set_timer(self, launch: Launch, time: float) -> None:
+        self._timers[launch], self._next_timer = time, min(time, self._next_timer)
 
     def audit(self, launch: Launch, event: str, text: str) -> None:
         self.results.audit_entries.append(AuditEntry(launch.task, event, text))
@@ -257,6 +286,7 @@ class Store:
             self._open(task, now)
             return
         task.relaunches, task.relaunch_cause = task.relaunches + 1, action.cause
+        task.launch_failures += action.is_failure
         text = f"{action.cause}. The task had not started, so it gets pod number {task.relaunches + 1}."
         self.audit(launch, "pod relaunched", text)
         # A node that has turned a pod away is likely to be chosen again, so give it time.
@@ -287,9 +317,12 @@ class Store:
 
     def _launch_of(self, seen: protocol.PodSeen, now: float) -> Launch | None:
         """Return the launch that a pod serves. If the pod is new, or is a warm pod with a new task, attach it."""
-        launch = self.launches.get(seen.launch)
+        launch, known = self.launches.get(seen.launch), self._by_uid.get(seen.pod.uid)
+        if launch and known and known.holds_slot and not launch.holds_slot:
+            launch.create, self._dirty[launch] = None, None  # its pod has started the task for a later launch
+            return known
         if launch is None or launch.pod or not (launch.create or launch.cancelled):
-            if known := self._by_uid.get(seen.pod.uid):
+            if known:
                 return known
             # A create has landed long after it timed out, or a restored etcd has brought a pod back.
             if seen.owner != self.policy.owner or seen.state.deletion_grace is not None:
@@ -330,12 +363,16 @@ class Store:
 
     def _record_state(self, launch: Launch, pod: PodRecord, state: PodState, now: float) -> None:
         last = pod.state
+        if state.restarts and state.exited_at <= pod.exit_before_task:
+            state = _as_running(state)
         if (state.phase < last.phase and not state.ended) or (last.stopped and not state.stopped):
             return  # a list can be older than the watch
         if not last.ended and (state.phase, state.container, state.reason) != (last.phase, last.container, last.reason):
             pod.changed_at = now
         if not last.ended and state.deletion_grace is not None and pod.deleting_since is None:
             pod.deleting_since = now
+        if last.sidecars and not state.sidecars:
+            pod.sidecars_ended_at = now
         if state.has_run and not pod.has_run:
             self._record_timing("queued_to_start", launch, pod, now)
         pod.state, pod.has_run = state, pod.has_run or state.has_run
@@ -346,6 +383,24 @@ class Store:
             launch.wait_since = now
         launch.wait, launch.wait_is_lasting = wait, is_lasting
         self._dirty[launch] = None
+
+
+def _record_worker(launch: Launch, instance: TaskInstance, now: float) -> None:
+    """Record what a reading shows of a worker. A short task can begin and end between two readings."""
+    heartbeat_at, queued_at = instance.heartbeat_at, launch.task.queued_at
+    if heartbeat_at and heartbeat_at != (launch.task_instance and launch.task_instance.heartbeat_at):
+        launch.heartbeat_seen_at = now
+    hostname = (instance.hostname or "").partition(".")[0]
+    if launch.started_on is None and (
+        instance.state in ("running", "restarting")
+        or (hostname and heartbeat_at and queued_at and heartbeat_at >= queued_at)
+        or (hostname and launch.pod and hostnames.is_of_pod(hostname, launch.pod.ref))
+    ):
+        launch.started_on = hostname
+
+
+def _as_running(state: PodState) -> PodState:
+    return replace(state, phase=Phase.RUNNING, restarts=False, sidecars=(), sidecar_failure="")
 
 
 def _record_change(pod: PodRecord, change: protocol.ChangeEnded, now: float) -> None:

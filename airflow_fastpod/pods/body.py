@@ -40,13 +40,15 @@ class BuiltPod(NamedTuple):
 
 
 class PodBody:
-    def __init__(self, pod: Wire, audit_entries: dict[str, str], override: Wire | None = None) -> None:
+    def __init__(self, pod: Wire, audit_entries: dict[str, str], override: Wire | None, installation: str) -> None:
         self._metadata: Wire = pod["metadata"]
         self._overridden: Wire = (override or {}).get("metadata") or {}
         self._shape, self._placed_alone, self._audit_entries = shape_of(pod), is_placed_alone(pod), audit_entries
         self._own_annotations = {
             labels.SHAPE_ANNOTATION: self._shape,
             labels.CONTAINER_ANNOTATION: _task_container(pod),
+            labels.SIDECARS_ANNOTATION: ",".join((*plain_sidecars(pod), *_native_sidecars(pod))),
+            labels.INSTALLATION_ANNOTATION: installation,
         }
         self._warm: WarmPodConfig | StartsCold | None = None
         own_labels = (self._metadata.get("labels") or {}).items()
@@ -86,6 +88,16 @@ class PodBody:
         body = b"".join((b'{"metadata":', encode_json(metadata), self._before_args, args, self._after_args))
         facts = self._shape, self._labels_digest, self._placed_alone, self._audit_entries, self._warm
         return BuiltPod(metadata["namespace"], metadata["name"], body, *facts)
+
+
+def plain_sidecars(pod: Wire) -> list[str]:
+    """Return the names of the containers beside the task's, which Kubernetes does not stop when that one ends."""
+    names, task = [str(container.get("name")) for container in pod["spec"]["containers"]], _task_container(pod)
+    return [name for name in names if name != task]
+
+
+def _native_sidecars(pod: Wire) -> list[str]:
+    return [str(each.get("name")) for each in pod["spec"].get("initContainers") or () if each.get("restartPolicy")]
 
 
 def _task_container(pod: Wire) -> str:

@@ -12,6 +12,7 @@ from airflow.providers.cncf.kubernetes.pod_generator import PodGenerator
 from cachetools import LRUCache
 from kubernetes.client import V1Container, V1EnvVar, V1ObjectMeta, V1Pod, V1PodSpec
 
+from airflow_fastpod import compat
 from airflow_fastpod.errors import PodBuildError
 from airflow_fastpod.labels import WORKER_LABEL
 from airflow_fastpod.numa import profiles
@@ -28,6 +29,7 @@ from airflow_fastpod.pods.validation import invalid_quantities
 from airflow_fastpod.redaction import explain
 
 _MOST_CACHED_BODIES = 512
+Hook = Callable[[V1Pod], object]
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Defaults:
     template_file: str | None
     watched_namespaces: tuple[str, ...] = ("",)  # an empty name stands for all
     multi_namespace_mode: bool = False
+    installation: str = ""
 
 
 class PodConfig(NamedTuple):
@@ -84,12 +87,12 @@ class PodBuilder:
         defaults: Defaults,
         options: Options,
         templates: TemplateCache,
-        mutation_hook: Callable[[V1Pod], object] | None = None,
+        find_hook: Callable[[], Hook | None] = compat.mutation_hook,
     ) -> None:
         self.defaults = defaults
         self.options = options
         self.templates = templates
-        self._hook = mutation_hook
+        self._find_hook = find_hook
         self._bodies: LRUCache[tuple[Any, ...], PodBody] = LRUCache(_MOST_CACHED_BODIES)
 
     def build(self, config: PodConfig, identity: Identity, launch: str) -> BuiltPod:
@@ -106,14 +109,18 @@ class PodBuilder:
     def build_from(self, template: Template, config: PodConfig, identity: Identity, launch: str) -> BuiltPod:
         image = config.image or self.defaults.image
         owner = identity.labels[WORKER_LABEL]
-        if self.options.inplace_merge and self._hook is None:
+        hook, merges_in_place = self._find_hook(), self.options.inplace_merge and not compat.is_pod_generator_patched()
+        if merges_in_place and hook is None and not identity.is_callback:
             return self._shared_body(template, config, image).fill_in(identity, launch, owner)
-        if self.options.inplace_merge:
+        if merges_in_place:
             pod = self._merge(clone(template.pod), config.override, identity, image)
         else:
             pod = stock.construct(clone(template.pod), config.override, identity, self.defaults.namespace, image)
             fix_labels(pod.metadata.labels)
-        self._run_hook(pod)
+        if hook is not None:
+            self._run_hook(hook, pod)
+        if identity.is_callback and pod.spec:
+            pod.spec.restart_policy = "Never"  # or the kubelet would run the callback again
         body = self._finish(to_wire(pod), config, identity)
         # The pod has its identity already, and what the hook made of it stands.
         return body.fill_in(identity._replace(labels={}, annotations={}), launch, owner)
@@ -141,11 +148,9 @@ class PodBuilder:
         )
         return merge_into(merge_into(template, worker), clone(override))
 
-    def _run_hook(self, pod: V1Pod) -> None:
-        if self._hook is None:
-            return
+    def _run_hook(self, hook: Hook, pod: V1Pod) -> None:
         try:
-            self._hook(pod)
+            hook(pod)
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
             frame = next((f for f in reversed(frames) if f.name == "pod_mutation_hook"), frames[-1])
@@ -172,7 +177,9 @@ class PodBuilder:
             "pod memory raised": raise_memory(pod, config.oom_kills, self.options) if config.oom_kills else "",
             "pod not pinned": profiles.apply_profile(pod, config.numa, self.options),
         }
-        body = PodBody(pod, {event: text for event, text in audit_entries.items() if text}, override)
+        body = PodBody(
+            pod, {event: text for event, text in audit_entries.items() if text}, override, self.defaults.installation
+        )
         if self.options.warm_pods:
             body.consider_warm_start(pod, identity, is_allowed=config.allows_warm)
         return body

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Collection
 from typing import Any
 
 import yaml
@@ -13,7 +15,9 @@ from airflow_fastpod.pods.yaml_file import NULL_TAG, YamlFile
 from airflow_fastpod.redaction import explain
 
 _EXPECTED = {"int": "a whole number", "bool": "true or false", "datetime": "a time", "object": "a number or a name"}
-_MAX_WARNINGS = 50  # finding the nearest name is slow
+_MAX_WARNINGS = 50
+# A field that is dropped here turns a volume into an emptyDir, or takes a restriction off the pod.
+_STRICT_PLACE = re.compile(r"\.(securityContext|volumes\[\d+]|volumeMounts\[\d+])\.")
 
 
 class PodReader:
@@ -55,15 +59,28 @@ class PodReader:
             attribute = attributes.get(name, name if compat.PYDANTIC_MODELS else "")
             if declared := model_class.openapi_types.get(attribute):
                 # Helm writes null, or "", for a value that is not set.
-                if value.tag != NULL_TAG and (value.value != "" or declared == "str"):
+                is_blank = value.value == "" and declared != "str" and not _STRICT_PLACE.search(place)
+                if value.tag != NULL_TAG and not is_blank:
                     fields[attribute] = self._value(value, declared, place)
-            elif not name.startswith(("x-", ".")) and len(self.warnings) < _MAX_WARNINGS:  # those only hold anchors
-                cause = f"{place[:200]} is not a pod field, and is ignored.{suggest(name[:80], attributes)}"
-                self.warnings.append(str(self._file.error(key.start_mark, cause)))
+            elif not name.startswith(("x-", ".")):  # those only hold anchors
+                self._check_unknown_field(key, place, attributes)
         try:
             return model_class(**fields)
         except (ValueError, TypeError) as error:
             raise self._file.error(node.start_mark, f"in {where or 'the pod'}, {explain(error)}") from None
+
+    def _check_unknown_field(self, key: yaml.Node, place: str, known: Collection[str]) -> None:
+        """Refuse a field that is surely a mistake. Any other may be of a later Kubernetes, and stock drops it too."""
+        name = key.value[:80]
+        spelling = name.replace("_", "").replace("-", "")
+        near_miss = suggest(spelling, [each for each in known if abs(len(each) - len(spelling)) <= 2], 0.8)
+        if _STRICT_PLACE.search(place) or (near_miss and not place.startswith("status.")):
+            raise self._file.error(
+                key.start_mark, f"{place[:200]} is not a pod field.{near_miss or suggest(name, known)}"
+            )
+        if len(self.warnings) < _MAX_WARNINGS:
+            cause = f"{place[:200]} is not a pod field, and is ignored.{suggest(name, known)}"
+            self.warnings.append(str(self._file.error(key.start_mark, cause)))
 
     def _value(self, node: yaml.Node, declared: str, where: str) -> Any:
         item_type, value_type = compat.collection_type(declared)

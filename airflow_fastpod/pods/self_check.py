@@ -42,7 +42,7 @@ def differences(stock_side: Any, our_side: Any, path: str = "") -> Iterator[Diff
 def merge_mismatch() -> str | None:
     """Build sample pods that use every merge rule. Return the fields that differ from the provider's, or None."""
     identity = identity_of(TaskName("self_check", "task", "run:1", 1, 0), ["arg"], "1")
-    builder = PodBuilder(Defaults("default", "image", None), Options(), TemplateCache(warn=print))
+    builder = PodBuilder(Defaults("default", "image", None), Options(), TemplateCache(warn=print), lambda: None)
     try:
         template = Template.parse("the self-check", json.dumps(_sample("template", 1)).encode())
         for wire in (None, _sample("override", 2), _sample("", 0)):

@@ -45,6 +45,14 @@ def _variable(setting: str) -> str:
     return f"AIRFLOW__{section.replace('.', '_')}__{option}".upper()
 
 
+def _own_home(home: Path, kubeconfig: Path) -> dict[str, str]:
+    """Make a home folder, and return the variables that keep clients from the user's cluster and cloud accounts."""
+    (home / ".kube").mkdir(parents=True)
+    kubeconfig = kubeconfig.rename(home / ".kube" / "config")
+    no_machine_identity = {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
+    return {"HOME": str(home), "KUBECONFIG": str(kubeconfig), **no_machine_identity}
+
+
 def _default_pod_capacity() -> int:
     """Return how many pods a node takes. A task needs seconds of CPU to start, so only a few fit at once."""
     return max(4, 2 * len(os.sched_getaffinity(0)))
@@ -107,9 +115,11 @@ class Installation:
             "kubernetes_executor.namespace": namespace,
             "kubernetes_executor.pod_template_file": self.template_file,
         }
+        self.passed_on: dict[str, str] = {}  # the user's variables that tasks are to have
         self.settings = {**defaults, **(settings or {})}
         self.environment = {
             **clean_environment(),
+            **_own_home(self.home.with_name("home"), cluster.kubeconfig(namespace=namespace)),
             "AIRFLOW_HOME": str(self.home),
             **as_environment(self.settings),
         }
@@ -156,7 +166,7 @@ class Installation:
         self._cluster.admin.add_node(
             name, capacity, {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux"}, port
         )
-        return self._cluster.start_node(f"--name={name}", f"--log-port={port}", environment=self.environment)
+        return self._cluster.start_node(f"--name={name}", f"--log-port={port}", environment=self._with(None))
 
     def start_kubelet(
         self, pods: int | None = None, config: Mapping[str, Any] | None = None, images: Iterable[str] = ()
@@ -169,7 +179,11 @@ class Installation:
         dags_folder = self.settings.get("core.dags_folder", self.home / "dags")
         worker = kubelet.Worker(
             image_names={WORKER_IMAGE, *images},
-            environment={name: value for name, value in self._with(api_url).items() if name.startswith("AIRFLOW")},
+            environment={
+                name: value
+                for name, value in self._with(api_url).items()
+                if name.startswith("AIRFLOW") or name in self.passed_on
+            },
             read_only_paths=[Path(str(dags_folder))],
             writable_paths=[self.home],
             ports=[self._port],
@@ -206,7 +220,7 @@ class Installation:
         return None
 
     def _with(self, settings: Mapping[str, object] | None) -> dict[str, str]:
-        return {**self.environment, **as_environment(settings or {})}
+        return {**self.passed_on, **self.environment, **as_environment(settings or {})}
 
     def _api_answers(self) -> bool:
         try:

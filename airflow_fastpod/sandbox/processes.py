@@ -6,7 +6,9 @@ import contextlib
 import ctypes
 import json
 import os
+import re
 import signal
+import site
 import socket
 import subprocess
 import sys
@@ -23,6 +25,10 @@ from airflow_fastpod.sandbox import cleanup
 
 T = TypeVar("T")
 START_SECONDS = 120
+_INHERITED = re.compile(
+    r"PATH|LANG|LANGUAGE|LC_\w+|TZ|TERM|NO_COLOR|TMPDIR|USER|LOGNAME|(DY)?LD_LIBRARY_PATH|PYTHON[A-Z]+|VIRTUAL_ENV"
+    r"|SSL_CERT_(FILE|DIR)|\w+_CA_BUNDLE|COVERAGE_\w+|FASTPOD_CACHE|XDG_CACHE_HOME|KUBEBUILDER_ASSETS"
+)
 _PR_SET_PDEATHSIG = 1
 _prctl = getattr(ctypes.CDLL(None), "prctl", None)
 _ports_given: set[int] = set()
@@ -172,8 +178,8 @@ def interrupt_on_termination() -> None:
 
 
 def clean_environment() -> dict[str, str]:
-    """Return our environment, without what would point the sandbox at the user's own Airflow, cluster or proxy."""
-    foreign = ("AIRFLOW", "_AIRFLOW", "KUBECONFIG", "KUBERNETES_", "ETCD", "PG")
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+    """Return what of our environment a program needs in order to run. Any other variable may hold a credential."""
+    environment = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
     direct = ",".join(filter(None, ["127.0.0.1", "localhost", os.environ.get("no_proxy")]))
-    return {**environment, "NO_PROXY": direct, "no_proxy": direct}
+    # Without a HOME, Python would not find the packages that were installed with `pip install --user`.
+    return {"PYTHONUSERBASE": site.getuserbase(), **environment, "NO_PROXY": direct, "no_proxy": direct}

@@ -19,7 +19,7 @@ def read_template(path: Path, warn: Callable[[str], None]) -> dict[str, Any]:
     """Return the template as the API server would receive it. Raise FastPodError if the executor would refuse it."""
     with Workspace() as workspace:
         result_file = workspace.folder / "result.json"
-        environment = {**clean_environment(), "AIRFLOW_HOME": str(workspace.folder)}
+        environment = {**clean_environment(), "HOME": str(workspace.folder), "AIRFLOW_HOME": str(workspace.folder)}
         command = [sys.executable, "-m", __name__, path.absolute(), result_file]
         workspace.run("template-reader", command, env=environment).finish()
         result = json.loads(result_file.read_text())

@@ -5,6 +5,7 @@ None of it waits on Kubernetes, except adoption, for which Airflow needs an answ
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import math
 import time
@@ -16,9 +17,10 @@ from airflow_fastpod import compat, protocol
 from airflow_fastpod.errors import PodBuildError
 from airflow_fastpod.lifecycle.actions import Action, Request
 from airflow_fastpod.lifecycle.reconcile import pod_to_adopt
-from airflow_fastpod.lifecycle.records import Launch, Task, TaskInstance
+from airflow_fastpod.lifecycle.records import Launch, Status, Task, TaskInstance
 from airflow_fastpod.lifecycle.store import Results, Store
 from airflow_fastpod.redaction import explain
+from airflow_fastpod.scheduler.audit import AuditLog
 from airflow_fastpod.scheduler.credentials import CredentialKeeper
 from airflow_fastpod.scheduler.database import Database
 from airflow_fastpod.scheduler.log import Log
@@ -43,14 +45,19 @@ class Heartbeat:
     def __init__(self, executor: Any, settings: Settings, log: Log) -> None:
         self.metrics = Metrics(compat.team_name(executor), log)
         self.store = Store(settings.policy, settings.launcher.launch_prefix)
-        self.database = Database()
+        self.database = Database(settings.policy.timeouts.query_deadline)
+        self.audit_log = AuditLog(self.store, log)
+        with log.catching("Reading the installation's id"):
+            defaults = dataclasses.replace(settings.defaults, installation=self.database.installation())
+            settings = dataclasses.replace(settings, defaults=defaults)
         self.has_resynced = False
         self._settings = settings
         self._timeouts = settings.policy.timeouts
         self._log = log
-        self._search = PodSearch(self.store)
+        self._search = PodSearch(self.store, settings.launcher.namespaces, settings.defaults.installation)
         self._sweeper = Sweeper(executor, self.store, self.database, self._search, settings)
-        self._read_at = self._recheck_at = self._database_retry_at = -math.inf
+        self._read_at = self._recheck_at = self._requeue_at = self._database_retry_at = -math.inf
+        self._unwatched: set[str] = set()  # the namespaces whose watch has failed since the last recheck
         self._pod_limit = 0
         self._resync_period = settings.options.resync_period or math.inf
         self._resync_at = time.monotonic() + self._resync_period
@@ -68,10 +75,11 @@ class Heartbeat:
         steps = (
             self._receive_reports,
             self._read_task_instances,
-            self._read_audit_log,
+            self._requeue,
+            self.audit_log.step,
             self._limit_pods,
             self._build_pods,
-            self._search.list_requested_pods,
+            self._search.step,
             self._sweeper.step,
             self._send_gauges,
         )
@@ -90,48 +98,65 @@ class Heartbeat:
 
     def take_results(self) -> Results:
         results, self.store.results = self.store.results, Results()
-        self.metrics.record_results(results)
-        for task, release in results.outcomes:
-            if release.requeue:
-                with self._log.catching("Queueing a task again"):
-                    self.database.requeue(task, self.store.policy.job)
+        with self._log.catching("Recording results"):
+            self.metrics.record_results(results)
+            if results.audit_entries:
+                self.audit_log.add(results.audit_entries)
+                self.audit_log.step()
         return results
 
     def send_commands(self) -> None:
-        self.store.reconcile_all(time.monotonic())
+        with self._log.catching("Part of the heartbeat"):
+            self.store.reconcile_all(time.monotonic())
         commands, self.store.commands = self.store.commands, []
         self.launcher.send(commands)
 
     def adopt(self, tasks: dict[Task, str]) -> list[Task]:
-        """Take over tasks, given with their states, and return those that a complete list shows to have no pod."""
+        """Take over tasks, given with their states. Return those that have started, and surely have no pod.
+
+        Airflow would give a new try to any task that is handed back, so a queued one is kept, and queued again.
+        """
         now = time.monotonic()
         launches = [self.store.add(task, now) for task in tasks]
         for launch, state in zip(launches, tasks.values(), strict=True):
             launch.task_instance = TaskInstance(state, launch.task.name.try_number, self.store.policy.job, None, None)
+        started = [launch for launch in launches if launch.status(self.store.policy.job) is not Status.QUEUED]
+        self.store.reconcile_all(now)
+        self._search.step()
         deadline = now + self._timeouts.adoption_deadline
-        while launches and launches[0].listed_pods is None:
+        while any(launch.listed_pods is None for launch in started) and self._search.awaits_an_answer:
             if time.monotonic() > deadline:
                 self._log.warn(
                     f"Kubernetes is slow to list pods. {len(tasks)} tasks are kept while the search goes on."
                 )
-                return []
-            self.store.reconcile_all(time.monotonic())
-            self._search.list_requested_pods()
+                break
             self.send_commands()
             self._receive_reports(_ADOPTION_POLL_SECONDS)
-        without_pod = [launch.task for launch in launches if pod_to_adopt(launch) is None]
+            self._search.step()
+        without_pod = [each.task for each in started if each.listed_pods is not None and pod_to_adopt(each) is None]
         for task in without_pod:
             self.store.withdraw(task.key)
         return without_pod
 
-    def stop(self) -> None:
-        """Decide the outcomes of the pods that have ended, launch nothing more, and stop the launcher."""
+    def stop(self, untaken: list[Task]) -> None:
+        """Decide the outcomes of the pods that have ended, stop the launcher, and queue again what has no pod."""
         with self._log.catching("The last heartbeat"):
             self._record_reports(self.launcher.receive())
             self.store.reconcile_all(time.monotonic())
             self._read(self.store.requesting(Request.READ_TASK_INSTANCE))
             self.send_commands()
         self.launcher.close()
+        with self._log.catching("Queueing tasks again"):
+            self._record_reports(self.launcher.receive())
+            launches = [
+                each for each in self.store.slots.values() if each.task.workload and not (each.pod or each.create)
+            ]
+            tasks = [each.task for each in (*launches, *self.store.requesting(Request.REQUEUE)) if not each.refusal]
+            self.database.requeue([*tasks, *untaken], self.store.policy.job)
+
+    def close(self) -> None:
+        self.audit_log.close()
+        self.database.close()
 
     def _receive_reports(self, wait: float = 0) -> None:
         self._record_reports(self.launcher.receive(wait))
@@ -159,6 +184,8 @@ class Heartbeat:
             self.metrics.record_launcher(report)
         elif isinstance(report, protocol.PodsListed):
             self._search.record(report)
+        elif isinstance(report, protocol.WatchFailed):
+            self._unwatched.add(report.namespace)
         elif isinstance(report, protocol.LogWarning):
             self._log.warn(report.text, report.traceback)
         else:
@@ -176,6 +203,7 @@ class Heartbeat:
         self._read_at, self._database_retry_at = now, now + _DATABASE_RETRY_SECONDS
         if is_recheck:
             launches += self.store.slots.values() if is_resync else self._launches_to_recheck()
+            launches += self._take_unwatched_launches()
         self._read(launches)
         self._database_retry_at = -math.inf
         if is_recheck:
@@ -215,12 +243,22 @@ class Heartbeat:
             for launch in launches:
                 self.store.record_task_instance(launch, found.get(launch.task.id), now, wall_clock)
 
-    def _read_audit_log(self) -> None:
-        launches = self.store.requesting(Request.READ_AUDIT_LOG)
-        if launches and self._database_retry_at == -math.inf:
-            histories = self.database.audit_histories([launch.task for launch in launches])
-            for launch, history in zip(launches, histories, strict=True):
-                self.store.record_history(launch, history)
+    def _take_unwatched_launches(self) -> list[Launch]:
+        """Return the launches whose pods would end unseen, so that only their task instances can free their slots."""
+        namespaces, self._unwatched = self._unwatched, set()
+        launches = self.store.slots.values() if namespaces else ()
+        return [each for each in launches if each.pod and ("" in namespaces or each.pod.ref.namespace in namespaces)]
+
+    def _requeue(self) -> None:
+        launches = self.store.requesting(Request.REQUEUE)
+        if launches and time.monotonic() >= self._requeue_at:
+            # Airflow's queued timeout may have got there first.
+            tasks = [launch.task for launch in launches if launch.task.key not in self.store.slots]
+            self._requeue_at = time.monotonic() + _DATABASE_RETRY_SECONDS
+            self.database.requeue(tasks, self.store.policy.job)
+            self._requeue_at = -math.inf
+            for launch in launches:
+                self.store.record_requeue(launch)
 
     def _limit_pods(self) -> None:
         """Have the launcher enforce parallelism while more tasks are in hand than that, as a quota can cause."""
@@ -257,7 +295,12 @@ class Heartbeat:
         except Exception as error:
             self.store.record_refusal(launch, str(error) if isinstance(error, PodBuildError) else explain(error), now)
             return
-        if self._warm and not (launch.task.is_callback or launch.task.starts_cold):
+        if launch.task.is_callback:
+            with self._log.catching("Recording a callback's pod"):
+                self.database.record_callback_pod(launch.task.id, f"{pod.namespace}/{pod.name}")
+                self.store.record_create(launch, create, now)
+            return
+        if self._warm and not launch.task.starts_cold:
             if isinstance(pod.warm, protocol.WarmPodConfig):
                 create = replace(create, warm=self._warm.request(launch.task, pod.warm))
             elif pod.warm:

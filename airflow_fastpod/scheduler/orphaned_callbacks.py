@@ -12,7 +12,7 @@ from airflow_fastpod.lifecycle.records import Task
 from airflow_fastpod.lifecycle.store import Store
 from airflow_fastpod.protocol import ListedPod
 from airflow_fastpod.scheduler.database import Database
-from airflow_fastpod.scheduler.pod_search import PodSearch
+from airflow_fastpod.scheduler.pod_search import PodSearch, Search
 from airflow_fastpod.scheduler.settings import Settings
 
 
@@ -31,6 +31,7 @@ class OrphanedCallbacks:
         self._database = database
         self._search = search
         self._job_silence = settings.job_silence
+        self._namespace = settings.defaults.namespace
         self._sweep = sweep
         self._without_pod_since: dict[str, float] = {}
 
@@ -38,7 +39,7 @@ class OrphanedCallbacks:
         if compat.WORKER_RUNS_CALLBACKS and self._database.has_callbacks():
             # A callback counts as having no pod only if it was already queued when the list was asked for.
             earlier = set(self._others())
-            self._search.list_pods(f"{CALLBACK_LABEL},{NOT_DONE_SELECTOR}", lambda pods: self._recover(earlier, pods))
+            self._search.list_pods(f"{CALLBACK_LABEL},{NOT_DONE_SELECTOR}", lambda found: self._recover(earlier, found))
 
     def _others(self) -> dict[str, str | None]:
         """Return the unfinished callbacks that this executor does not have, each with the executor that it names."""
@@ -47,17 +48,19 @@ class OrphanedCallbacks:
         unfinished = self._database.unfinished_callbacks().items()
         return {callback: name for callback, name in unfinished if compat.callback_key(callback) not in ours}
 
-    def _recover(self, earlier: set[str], pods: list[ListedPod]) -> None:
-        now, others = time.monotonic(), self._others()
+    def _recover(self, earlier: set[str], search: Search) -> None:
+        now, others, pods = time.monotonic(), self._others(), search.pods
         self._sweep([pod for pod in pods if pod.state.ended and pod.workload_id not in others])
-        dead = self._database.dead_schedulers({pod.owner for pod in pods}, self._job_silence)
+        lives = self._database.schedulers({pod.owner for pod in pods}, self._job_silence)
         for callback in others.keys() & {pod.workload_id for pod in pods}:
             own_pods = [pod for pod in pods if pod.workload_id == callback]
-            if all(pod.owner in dead for pod in own_pods):
+            if not any(lives.get(pod.owner) for pod in own_pods):
                 task = Task(compat.callback_key(callback), callback, own_pods[0].task, is_callback=True)
                 task.queued_deadline = now + self._store.policy.queued_timeout
                 self._store.record_listed_pods(self._store.add(task, now), own_pods)
                 self._executor.running.add(task.key)
+        if search.unlisted & {self._namespace, ""}:
+            return
         without_pod = (earlier & others.keys()) - {pod.workload_id for pod in pods}
         self._without_pod_since = {
             callback: self._without_pod_since.get(callback, now)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import os
+import resource
 import secrets
 from configparser import ConfigParser
 from dataclasses import dataclass
 from typing import Any
 
-from airflow import settings as airflow_settings
 from airflow.configuration import conf as global_conf
 from kubernetes.client import V1DeleteOptions
 from msgspec.structs import replace
@@ -18,13 +18,14 @@ from airflow_fastpod import compat
 from airflow_fastpod.errors import ConfigError, suggest
 from airflow_fastpod.kube.pod_state import same_waiting_reason
 from airflow_fastpod.lifecycle.records import Policy
-from airflow_fastpod.options import SECTION, Options, unknown_option_warnings
+from airflow_fastpod.options import LARGEST_NUMBER, SECTION, Options, unknown_option_warnings
 from airflow_fastpod.pods.builder import Defaults
 from airflow_fastpod.protocol import Configure, Timeouts, WarmOptions
 from airflow_fastpod.redaction import explain
 
 _STOCK = "kubernetes_executor"
 _HONOURED_REQUEST_ARGS = {"_request_timeout", "_headers", "timeout_seconds"}
+_FILES_BESIDE_WATCHES = 128
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,6 @@ class Settings:
     defaults: Defaults
     policy: Policy
     launcher: Configure
-    mutation_hook: Any
     parallelism: int
     sweep_period: float
     job_silence: float  # after which Airflow takes a scheduler for dead
@@ -57,6 +57,7 @@ class Settings:
             call_deadline=_request_timeout(request_args) or timeouts.call_deadline,
         )
         namespaces = _watched_namespaces(kube)
+        _check_file_limit(len(namespaces) * (2 if options.warm_pods else 1))
         excluded = _stock_text(conf, "pod_launch_failure_excluded_container_reasons")
         fatal_reasons = _words(kube.worker_pod_pending_fatal_container_state_reasons)
         relaunches = _retries(conf, "pod_launch_failure_retries")
@@ -72,6 +73,10 @@ class Settings:
                 delete_pods=kube.delete_worker_pods,
                 delete_failed_pods=kube.delete_worker_pods_on_failure,
                 sidecar_grace=options.sidecar_grace_period,
+                saves_output=options.save_pod_output,
+                heartbeat_silence=max(
+                    timeouts.termination_slack, 3 * global_conf.getfloat("workers", "min_heartbeat_interval")
+                ),
                 relaunches=math.inf if relaunches < 0 else relaunches,
                 no_relaunch_reasons=frozenset(_words(excluded.split(","))),
                 fatal_waiting_reasons=frozenset(map(same_waiting_reason, fatal_reasons)),
@@ -90,16 +95,15 @@ class Settings:
                 max_requests_per_second=options.max_requests_per_second,
                 skip_completed=options.skip_completed,
                 wait_for_quota=options.wait_for_quota,
-                quota_retries=_retries(conf, "task_publish_max_retries"),
+                publish_retries=_retries(conf, "task_publish_max_retries"),
                 max_unschedulable=options.max_unschedulable_per_shape,
                 delete_options=_delete_options(kube.delete_option_kwargs),
                 headers={str(name): str(value) for name, value in (request_args.get("_headers") or {}).items()},
-                watch_seconds=int(request_args.get("timeout_seconds") or 0) or None,
+                watch_seconds=min(int(request_args.get("timeout_seconds") or 0), LARGEST_NUMBER) or None,
                 warm=WarmOptions(**{name: getattr(options, name) for name in WarmOptions.__struct_fields__}),
                 tcp_keepalive=_tcp_keepalive(),
                 timeouts=timeouts,
             ),
-            mutation_hook=airflow_settings.pod_mutation_hook if compat.has_mutation_hook() else None,
             parallelism=executor.parallelism,
             sweep_period=global_conf.getfloat("scheduler", "orphaned_tasks_check_interval", fallback=300.0),
             job_silence=job_silence,
@@ -118,6 +122,15 @@ def _watched_namespaces(kube: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(_words(kube.multi_namespace_mode_namespace_list))) or ("",)
 
 
+def _check_file_limit(watches: int) -> None:
+    needed, (_, limit) = watches + _FILES_BESIDE_WATCHES, resource.getrlimit(resource.RLIMIT_NOFILE)
+    if limit != resource.RLIM_INFINITY and needed > limit:
+        raise ConfigError(
+            f"[{_STOCK}] multi_namespace_mode_namespace_list needs {needed} open files, and the hard limit is {limit}. "
+            "Raise it (ulimit -Hn), or leave the list empty to watch the whole cluster."
+        )
+
+
 def _stock_text(conf: Any, name: str) -> str:
     return str(conf.get(_STOCK, name, fallback=compat.NEWEST_DEFAULTS.get(name, "0")))
 
@@ -126,13 +139,13 @@ def _retries(conf: Any, name: str) -> int:
     text = _stock_text(conf, name).strip()
     if text != "-1" and not text.isdecimal():
         raise ConfigError(f"[{_STOCK}] {name} cannot be {text!r}. Allowed: a whole number, or -1 for no limit.")
-    return int(text)
+    return min(int(text), LARGEST_NUMBER)
 
 
 def _request_timeout(request_args: dict[str, Any]) -> float | None:
     given = request_args.get("_request_timeout")
     parts: Any = given if isinstance(given, list | tuple) else [given]
-    if not all(part is None or (isinstance(part, int | float) and part > 0) for part in parts):
+    if not all(part is None or (isinstance(part, int | float) and 0 < part <= LARGEST_NUMBER) for part in parts):
         raise ConfigError(
             f"[{_STOCK}] kube_client_request_args: _request_timeout cannot be {given!r}. "
             "Allowed: a number of seconds, or a pair of them."

@@ -7,12 +7,13 @@ import time
 from typing import Any
 
 from airflow_fastpod.labels import DONE_LABEL, OWNER_LABEL, WORKER_LABEL
-from airflow_fastpod.lifecycle.records import Policy
-from airflow_fastpod.lifecycle.store import Store
-from airflow_fastpod.protocol import ListedPod, Phase, PodAction, SweepPod
+from airflow_fastpod.lifecycle.clean_up import sidecar_deadline, sidecar_entry
+from airflow_fastpod.lifecycle.records import Task
+from airflow_fastpod.lifecycle.store import AuditEntry, Store
+from airflow_fastpod.protocol import ListedPod, PodAction, SweepPod
 from airflow_fastpod.scheduler.database import Database
 from airflow_fastpod.scheduler.orphaned_callbacks import OrphanedCallbacks
-from airflow_fastpod.scheduler.pod_search import WORKERS, PodSearch
+from airflow_fastpod.scheduler.pod_search import WORKERS, PodSearch, Search
 from airflow_fastpod.scheduler.settings import Settings
 from airflow_fastpod.warm.keys import CONFIG_LABEL
 
@@ -54,34 +55,42 @@ class Sweeper:
             self._retention_due = math.inf
             self._search.list_pods(f"{DONE_LABEL}=True", self._find_expired, only_ended=True)
 
-    def _sweep_idle_pods(self, pods: list[ListedPod]) -> None:
-        dead = self._database.dead_schedulers({pod.owner for pod in pods}, self._settings.job_silence)
-        self._store.commands += (SweepPod(pod, PodAction.DELETE) for pod in pods if pod.owner in dead)
+    def _sweep_idle_pods(self, search: Search) -> None:
+        lives = self._database.schedulers({pod.owner for pod in search.pods}, self._settings.job_silence)
+        dead = (pod for pod in search.pods if not lives.get(pod.owner, not self._has_our_id(pod)))
+        self._store.commands += (SweepPod(pod, PodAction.DELETE) for pod in dead)
 
-    def _find_expired(self, kept: list[ListedPod]) -> None:
+    def _find_expired(self, kept: Search) -> None:
         self._retention_due = time.monotonic() + min(max(self._retention / 4, 1), _LONGEST_RETENTION_CHECK)
         ended_before = time.time() - self._retention
-        self._expired = [pod for pod in kept if pod.finished < ended_before and pod.state.deletion_grace is None]
+        self._expired = [pod for pod in kept.pods if pod.finished < ended_before and pod.state.deletion_grace is None]
 
-    def _end_round(self, pods: list[ListedPod]) -> None:
+    def _end_round(self, search: Search) -> None:
         self._due = time.monotonic() + self._settings.sweep_period
-        self._add(pods)
+        self._add(search.pods)
 
     def _add(self, pods: list[ListedPod]) -> None:
         self._listed += (pod for pod in pods if pod.state.deletion_grace is None)
 
     def _sweep(self, pods: list[ListedPod]) -> None:
-        dead = self._database.dead_schedulers({pod.owner for pod in pods}, self._settings.job_silence)
-        orphans = self._of_finished_tasks([pod for pod in pods if pod.owner in dead])
-        self._store.commands += (SweepPod(pod, _action(pod, self._store.policy)) for pod in orphans)
+        policy, now = self._store.policy, time.time()
+        lives = self._database.schedulers({pod.owner for pod in pods}, self._settings.job_silence)
+        for pod in self._of_finished_tasks([pod for pod in pods if not lives.get(pod.owner)]):
+            state = pod.state
+            if not state.stopped and now < sidecar_deadline(state, pod.finished, pod.finished, policy):
+                continue
+            if entry := sidecar_entry(pod.pod, state):
+                task = Task(None, pod.workload_id, pod.task, is_callback=not pod.pod.is_worker)
+                self._store.results.audit_entries.append(AuditEntry(task, *entry))
+            kept = PodAction.MARK_DONE if state.stopped else PodAction.STOP
+            self._store.commands.append(
+                SweepPod(pod, kept if policy.keeps_pod(failed=state.has_failure) else PodAction.DELETE)
+            )
 
     def _of_finished_tasks(self, pods: list[ListedPod]) -> list[ListedPod]:
-        # Another Airflow may use this namespace and the same job ids, so the id must be one that we know.
-        finished = self._database.finished_workloads([pod.workload_id for pod in pods if pod.workload_id])
-        return [pod for pod in pods if pod.workload_id in finished]
+        # Another Airflow may use this namespace and the same job ids, so the pod must show that it is of this one.
+        is_finished = self._database.known_workloads([pod.workload_id for pod in pods if pod.workload_id])
+        return [pod for pod in pods if is_finished.get(pod.workload_id, self._has_our_id(pod))]
 
-
-def _action(pod: ListedPod, policy: Policy) -> PodAction:
-    if not policy.keeps_pod(failed=pod.state.phase is Phase.FAILED):
-        return PodAction.DELETE
-    return PodAction.MARK_DONE if pod.state.stopped else PodAction.STOP
+    def _has_our_id(self, pod: ListedPod) -> bool:
+        return bool(pod.installation) and pod.installation == self._settings.defaults.installation

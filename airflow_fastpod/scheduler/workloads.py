@@ -54,7 +54,7 @@ class Workloads:
                 f"The installed provider merges pods differently ({self.merge_mismatch}). Pods are built by its "
                 "own code instead, as with [fastpod] inplace_merge = False."
             )
-        self.builder = PodBuilder(settings.defaults, options, TemplateCache(log.warn), settings.mutation_hook)
+        self.builder = PodBuilder(settings.defaults, options, TemplateCache(log.warn))
 
     def check_template(self) -> str | None:
         """Return what is wrong with the configured template. It can be fixed while the scheduler runs."""

@@ -254,18 +254,21 @@ class Agent:
         if numpy_random := sys.modules.get("numpy.random"):
             numpy_random.seed()  # Python reseeds only its own generator in a fork
         # The worker command discards the exit code of the task's process.
-        codes = []
+        was_killed = []
         wait = self.supervisor.ActivitySubprocess.wait
 
         def wait_and_record(process: Any) -> Any:
             with contextlib.suppress(AttributeError):
                 poll_when_empty(process.selector)
-            codes.append(wait(process))
-            return codes[-1]
+            result = wait(process)
+            # Airflow has a cleared task killed, and runs it again only once its pod has ended.
+            was_cleared = getattr(process, "_terminal_state", None) == "SERVER_TERMINATED"
+            was_killed.append(was_cleared or result == -signal.SIGKILL)
+            return result
 
         self.supervisor.ActivitySubprocess.wait = wait_and_record
         code = exit_code_of(lambda: self.run_worker(claim_file))
-        os._exit(code or (EXIT_NOT_REUSABLE if -signal.SIGKILL in codes else 0))
+        os._exit(code or (EXIT_NOT_REUSABLE if any(was_killed) else 0))
 
 
 if __name__ == "__main__":

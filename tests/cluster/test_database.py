@@ -15,6 +15,7 @@ from airflow_fastpod.lifecycle.records import AuditHistory, Task
 from airflow_fastpod.pods.identity import task_name
 from airflow_fastpod.redaction import redact
 from airflow_fastpod.sandbox.workloads import make_workload, new_job, queue_rows
+from airflow_fastpod.scheduler.audit import read_histories
 from airflow_fastpod.scheduler.database import Database
 from airflow_fastpod.waits import Wait, WaitReason
 from tests.support.versions import needs_airflow
@@ -48,9 +49,11 @@ def execute(statement):
 def test_task_instances_are_read_by_id_and_each_read_sees_the_latest_commit(queries):
     job = new_job()
     (task,) = queued(job, "task")
-    absent = [Task(None, str(uuid.uuid4()), task.name) for _ in range(31_000)]  # more than one query takes
+    absent = [
+        Task(None, str(uuid.uuid4()), task.name._replace(task_id="absent")) for _ in range(31_000)
+    ]  # more than one query takes
     ((found_id, found),) = queries.task_instances([*absent, task]).items()
-    state, try_number, found_job, queued_at, _ = found
+    state, try_number, found_job, queued_at, *_ = found
     assert (found_id, state, try_number, found_job) == (task.id, "queued", 1, job)
     assert abs(queued_at - datetime.now(timezone.utc)) < timedelta(minutes=5)
     execute(update(TaskInstance).where(*where_task(task)).values(state="running"))
@@ -62,8 +65,7 @@ def test_only_a_task_that_this_scheduler_still_has_queued_is_requeued(queries):
     job = new_job()
     tasks = ours, started, theirs = *queued(job, "ours", "started"), *queued(new_job(), "theirs")
     execute(update(TaskInstance).where(*where_task(started)).values(state="running"))
-    for task in tasks:
-        queries.requeue(task, job)
+    queries.requeue(tasks, job)
     with create_session() as session:
         states = [
             session.scalar(select(TaskInstance.state).where(*where_task(task))) for task in (ours, started, theirs)
@@ -79,7 +81,7 @@ def test_audit_history_tells_ids_apart_by_letter_case_and_keeps_any_text(queries
             entry = Log(event=event, extra=extra)
             entry.dag_id, entry.task_id, entry.run_id, entry.try_number, entry.map_index = lower.name
             session.add(entry)
-    assert queries.audit_histories([lower, upper]) == [AuditHistory(1, WaitReason.QUOTA), AuditHistory()]
+    assert read_histories(queries._connections, [lower, upper]) == [AuditHistory(1, WaitReason.QUOTA), AuditHistory()]
 
 
 def test_schedulers_are_dead_once_they_have_ended_or_fallen_silent(queries):
@@ -88,8 +90,8 @@ def test_schedulers_are_dead_once_they_have_ended_or_fallen_silent(queries):
     long_ago = datetime.now(timezone.utc) - timedelta(minutes=10)
     execute(update(Job).where(Job.id == silent).values(latest_heartbeat=long_ago))
     owners = [str(living), str(failed), str(silent), "9" * 30, "manual"]
-    assert queries.dead_schedulers(owners, 300) == {str(failed), str(silent)}
-    assert queries.dead_schedulers([], 300) == set()
+    assert queries.schedulers(owners, 300) == {str(living): True, str(failed): False, str(silent): False}
+    assert queries.schedulers([], 300) == {}
     assert queries.other_schedulers_live(failed, 300)
     assert not queries.other_schedulers_live(living, 300)
 
@@ -100,7 +102,11 @@ def test_finished_and_past_tries_are_finished_but_unknown_ids_are_not(queries):
     execute(update(TaskInstance).where(*where_task(done)).values(state="success"))
     with create_session() as session:
         session.scalars(select(TaskInstance).where(*where_task(retried))).one().prepare_db_for_next_try(session)
-    assert queries.finished_workloads([active.id, done.id, retried.id, str(uuid.uuid4())]) == {done.id, retried.id}
+    assert queries.known_workloads([active.id, done.id, retried.id, str(uuid.uuid4())]) == {
+        active.id: False,
+        done.id: True,
+        retried.id: True,
+    }
 
 
 @needs_airflow(3, 2)
@@ -122,7 +128,7 @@ def test_callbacks_are_read_and_recovered(queries):
         for callback in ids.values():
             queries.recover_callback(callback)
         assert queries.unfinished_callbacks() == {}
-        assert queries.finished_workloads(list(ids.values())) == {ids["running"], ids["success"]}
+        assert [queries.known_workloads([each])[each] for each in ids.values()] == [False, True, True]
         found = queries.task_instances([Task(None, each, None, is_callback=True) for each in ids.values()])
         assert [found[each].state for each in ids.values()] == ["queued", "failed", "success"]
     finally:
@@ -135,16 +141,6 @@ def test_a_connection_that_the_server_closed_is_replaced(queries):
     ((session_id,),) = queries._execute(text("SELECT connection_id()" if on_mysql else "SELECT pg_backend_pid()"))
     execute(text(f"KILL {session_id}" if on_mysql else f"SELECT pg_terminate_backend({session_id}, 5000)"))
     assert queries.default_pool_slots() == 128
-
-
-def test_the_connection_goes_back_to_airflows_pool_with_transactions_on(queries):
-    queries.default_pool_slots()
-    driver_connection = queries._connection.connection.dbapi_connection
-    queries.close()
-    is_on = (
-        driver_connection.get_autocommit() if settings.engine.dialect.name == "mysql" else driver_connection.autocommit
-    )
-    assert not is_on
 
 
 def test_cheap_recheck_names_every_task_instance_that_is_no_longer_queued_by_us(queries):

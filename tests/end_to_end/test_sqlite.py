@@ -9,6 +9,8 @@ import pytest
 SCRIPT = """
 from airflow.utils.db import initdb
 initdb()
+from airflow_fastpod.scheduler.audit import read_histories
+from airflow_fastpod.scheduler.connections import Connections
 from airflow_fastpod.scheduler.database import Database
 from airflow_fastpod.lifecycle.records import AuditHistory, Task
 from airflow_fastpod.pods.identity import task_name
@@ -22,13 +24,14 @@ assert database.task_instances(tasks) == {}
 queue_rows([stored], dead)
 ((found_id, found),) = database.task_instances(tasks).items()
 assert (found_id, found.state, found.job) == (str(stored.ti.id), "queued", dead)
-assert database.dead_schedulers([str(dead), str(living), "99", "x"], 30) == {str(dead)}
+assert database.schedulers([str(dead), str(living), "99", "x"], 30) == {str(dead): False, str(living): True}
 assert database.other_schedulers_live(dead, 30) and not database.other_schedulers_live(living, 30)
-assert database.audit_histories(tasks) == [AuditHistory()] * 2
-assert database.finished_workloads([task.id for task in tasks]) == set()
-database.requeue(tasks[0], dead)
+assert read_histories(Connections(10), tasks) == [AuditHistory()] * 2
+assert database.known_workloads([task.id for task in tasks]) == {tasks[0].id: False}
+database.requeue(tasks, dead)
 assert database.task_instances(tasks)[tasks[0].id].state == "scheduled"
-assert database.finished_workloads([task.id for task in tasks]) == {tasks[0].id}
+assert database.known_workloads([task.id for task in tasks]) == {tasks[0].id: True}
+assert len(database.installation()) == 16
 """
 
 

@@ -34,7 +34,7 @@ def asking(**requests):
 
 def builder(template=MINIMAL, hook=None, image=None, **options):
     defaults = Defaults("default", image, template and str(template))
-    return PodBuilder(defaults, Options(**options), TemplateCache(warn=lambda text: None), hook)
+    return PodBuilder(defaults, Options(**options), TemplateCache(warn=lambda text: None), lambda: hook)
 
 
 def build_pod(pod_builder, executor_config=None, task_id="task"):

@@ -83,7 +83,6 @@ class Rig:
         self.executor.timeouts = Timeouts(**{**QUICK, **timeouts})
         self.job = self.executor.job_id = new_job()
         self.events = defaultdict(list)  # by key, QUEUED aside
-        self.audit = []
         self._runs = {""}
         self.executor.start()
 
@@ -117,13 +116,20 @@ class Rig:
         for key, (state, info) in self.executor.get_event_buffer().items():
             if (state, info) != ("queued", str(self.job)):
                 self.events[names.get(key, key)].append((state, info))
-        if self.executor._task_event_logs:
+        if self.executor._task_event_logs:  # stock's
             with create_session() as session:
                 SchedulerJobRunner._process_task_event_logs(self.executor._task_event_logs, session)
-            saved = self.sql(
-                "SELECT event, extra, run_id, map_index FROM log WHERE run_id IN %s ORDER BY id", tuple(self._runs)
-            )
-            self.audit = [AuditEntry(*row) for row in saved]
+
+    @property
+    def audit(self):
+        """The saved entries of this rig's runs, once the executor has written all that it has."""
+        if heartbeat := getattr(self.executor, "_heartbeat", None):
+            wait_for(lambda: heartbeat.audit_log.is_saved, each_turn=heartbeat.audit_log.step)
+        columns = "event, extra, run_id, map_index"
+        return [
+            AuditEntry(*row)
+            for row in self.sql(f"SELECT {columns} FROM log WHERE run_id IN %s ORDER BY id", tuple(self._runs))
+        ]
 
     def until(self, condition, seconds=40):
         return wait_for(condition, seconds, self.beat)
@@ -163,7 +169,7 @@ class Rig:
     def die(self):
         self.launcher.kill()
         self.executor._heartbeat.launcher.credentials.stop()
-        self.executor._heartbeat.database.close()
+        self.executor._heartbeat.close()
         self.executor._heartbeat = None
         self.sql("UPDATE job SET state = 'failed' WHERE id = %s", self.job)
 

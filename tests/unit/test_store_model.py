@@ -106,6 +106,9 @@ class World(RuleBasedStateMachine):
             self.launch_tasks[launch.id] = launch.task.id
             store.record_create(launch, facts.create(launch.id), self.now)
         store.reconcile_all(self.now)
+        for launch in store.requesting(Request.REQUEUE):
+            store.record_requeue(launch)
+        store.reconcile_all(self.now)
         self.commands += store.commands
         store.commands.clear()
         while store.results.outcomes:
@@ -161,6 +164,7 @@ class World(RuleBasedStateMachine):
             if action is PodAction.DELETE_UNSTARTED and pod.state.phase is Phase.WAITING:
                 action = PodAction.DELETE
             if action is PodAction.DELETE:
+                assert not pod.runs_task, "a pod was deleted under its task"
                 del self.pods[pod.ref.uid]
             pod.owner = "7" if action is PodAction.ADOPT else pod.owner
             pod.is_marked |= action in (PodAction.MARK_DONE, PodAction.MARK_DONE_AND_REPLACED)

@@ -18,7 +18,7 @@ _POD_VERBS = ("create", "list", "get", "patch", "watch", "delete")
 _CREDENTIAL_OPTIONS = "check [kubernetes_executor] in_cluster, config_file, cluster_context and ssl_ca_cert"
 # The rights that the executor can do without, and what is then lost.
 _OPTIONAL_RIGHTS = (
-    ("get", "pods/log", "a crashed pod's last output is not saved"),
+    ("get", "pods/log", "the log of a running task cannot be shown, nor a failed pod's output saved"),
     ("list", "events", "a wait for an image or a volume is not named as such"),
 )
 

@@ -8,7 +8,15 @@ from collections.abc import Callable
 
 import msgspec
 
-from airflow_fastpod.kube.errors import ConflictError, QuotaError, TransientError, UnavailableError, WebhookError
+from airflow_fastpod.kube.errors import (
+    ConflictError,
+    MissingRightError,
+    QuotaError,
+    StillRefusedError,
+    TransientError,
+    UnavailableError,
+    WebhookError,
+)
 from airflow_fastpod.launcher.admission.failing import FailingCreates
 from airflow_fastpod.launcher.admission.held import CreateCall
 from airflow_fastpod.launcher.admission.quota import QuotaHolds
@@ -70,12 +78,12 @@ class EquivalenceCache:
         if isinstance(error, ConflictError) or (call.failures == 1 and not is_webhook):
             self._failing.answered_otherwise(call)
             return False
-        reason = WaitReason.API_UNAVAILABLE if isinstance(error, UnavailableError) else WaitReason.API_ERROR
+        reason = _wait_reason(error)
         words = error.describe(msgspec.json.decode(call.command.body) if error.message else None)
         wait = Wait(reason, call.command.namespace, f"creating it fails with {words}")
         self.outage = wait if reason is WaitReason.API_UNAVAILABLE else None
         self._failing.failed(call, error, wait)
-        self._report_hold(call, wait, is_lasting=is_webhook)
+        self._report_hold(call, wait, is_lasting=is_webhook or isinstance(error, StillRefusedError))
         return True
 
     def answered(self, call: CreateCall, *, admitted: bool) -> None:
@@ -137,3 +145,9 @@ class EquivalenceCache:
             self._submit(call)
         if quota.is_idle:
             del self._quotas[namespace]
+
+
+def _wait_reason(error: TransientError) -> WaitReason:
+    if isinstance(error, StillRefusedError) and isinstance(error.refusal, MissingRightError):
+        return WaitReason.MISSING_RIGHT
+    return WaitReason.API_UNAVAILABLE if isinstance(error, UnavailableError) else WaitReason.API_ERROR

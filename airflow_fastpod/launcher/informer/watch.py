@@ -16,7 +16,7 @@ from airflow_fastpod.labels import NOT_DONE_SELECTOR, owner_label
 from airflow_fastpod.launcher.informer.tracker import PodTracker
 from airflow_fastpod.launcher.reporter import Reporter
 from airflow_fastpod.launcher.tasks import Clock, spawn
-from airflow_fastpod.protocol import Configure
+from airflow_fastpod.protocol import Configure, WatchFailed
 
 # client-go's spread, so that schedulers which started together do not reconnect together.
 _WATCH_SECONDS = (300, 600)
@@ -94,6 +94,7 @@ class Watch:
             self._must_list = True  # only a list shows what the lost or unreadable events held
         if not isinstance(error, ExpiredError):
             self._reporter.warn_of_retry(self._name, error)
+            self._reporter.send(WatchFailed(self._namespace))
         return min(error.retry_after, _LONGEST_RETRY) if isinstance(error, ApiError) else 0
 
     async def _list(self) -> None:
