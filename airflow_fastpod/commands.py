@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from airflow_fastpod.errors import FastPodError
 from airflow_fastpod.extras import sandbox_install_command
 
-SCENARIOS = ("build", "burst", "distance", "backlog", "quota", "scheduler", "scale", "tuning", "start")
+SCENARIOS = ("build", "burst", "distance", "backlog", "quota", "history", "scheduler", "scale", "tuning", "start")
 _SANDBOX_MODULES = {"asyncpg", "filelock", "matplotlib", "prometheus_client", "psutil", "psycopg2", "rattler"}
 
 

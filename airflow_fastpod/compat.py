@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable
 from functools import cache
 from importlib import import_module, metadata, util
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, Protocol
 
 import airflow
@@ -49,7 +49,6 @@ NEWEST_DEFAULTS = {
     "pod_launch_failure_excluded_container_reasons": "Error",
 }
 
-_POD_BUILDING_FUNCTIONS = ("construct_pod", "reconcile_pods", "reconcile_specs", "reconcile_containers")
 _COLLECTION_TYPE = re.compile(r"[lL]ist\[(?P<item>.+)]|[dD]ict[(\[]str, (?P<value>.+)[)\]]")
 
 
@@ -128,12 +127,14 @@ def mutation_hook() -> Callable[[V1Pod], object] | None:
 
 def is_pod_generator_patched() -> bool:
     """Return whether a plugin has replaced a function by which stock builds its pods."""
-    return not all(_is_defined_in(getattr(PodGenerator, name), pod_generator) for name in _POD_BUILDING_FUNCTIONS)
+    return not _is_defined_in(PodGenerator.construct_pod, pod_generator) or not _is_defined_in(
+        PodGenerator.reconcile_pods, pod_generator
+    )
 
 
 def _is_defined_in(function: object, module: Any) -> bool:
     # Not `__module__`, which a wrapper copies.
-    return type(function) is FunctionType and function.__globals__ is vars(module)
+    return isinstance(function, FunctionType | MethodType) and getattr(function, "__globals__", None) is vars(module)
 
 
 def load_plugins() -> None:

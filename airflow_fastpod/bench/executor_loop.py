@@ -14,6 +14,7 @@ from airflow.providers.cncf.kubernetes.executors.kubernetes_executor import Kube
 from sqlalchemy.orm import configure_mappers
 
 from airflow_fastpod.bench import building
+from airflow_fastpod.diagnosis import database
 from airflow_fastpod.errors import PodBuildError
 from airflow_fastpod.executor import FastPodKubernetesExecutor
 from airflow_fastpod.options import Options
@@ -96,6 +97,19 @@ class ExecutorLoop:
         self._prepared.append(batch)
         gc.collect()  # or the batch just made may set off a full collection inside a heartbeat
         return str(batch[0].ti.run_id)
+
+    def prepare_named(self, names: list[tuple[str, str, str]]) -> None:
+        """Do the same for tasks with these DAG, task and run ids."""
+        self._prepared.append([make_workload(*name) for name in names])
+        queue_rows(self._prepared[-1], self._job)
+        gc.collect()
+
+    def time_status(self) -> float:
+        """Return how long the queries of `fastpod status` take."""
+        began = time.perf_counter()
+        with database.connect() as connection:
+            database.read_snapshot(connection)
+        return time.perf_counter() - began
 
     def queue(self) -> float:
         self._waiting += self._prepared.popleft()

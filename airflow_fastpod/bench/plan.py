@@ -45,6 +45,7 @@ class Load:
     held: int
     hold_seconds: int
     through_quota: int
+    past_runs: int  # of each DAG, in the audit log
     scheduled: int
     live: tuple[int, int]
     soak: int
@@ -61,6 +62,7 @@ QUICK = Load(
     held=60,
     hold_seconds=3,
     through_quota=150,
+    past_runs=50,
     scheduled=150,
     live=(200, 2000),
     soak=10_000,
@@ -76,6 +78,7 @@ FULL = Load(
     held=500,
     hold_seconds=20,
     through_quota=1000,
+    past_runs=500,
     scheduled=600,
     live=(1000, 10_000),
     soak=50_000,

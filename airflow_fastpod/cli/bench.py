@@ -14,7 +14,7 @@ from pathlib import Path
 from rich.console import Console
 
 from airflow_fastpod import bench
-from airflow_fastpod.bench import chart, launching, obstacles, plan, real_scheduler, scale, task_start
+from airflow_fastpod.bench import chart, history, launching, obstacles, plan, real_scheduler, scale, task_start
 from airflow_fastpod.bench.results import FORMAT, Results
 from airflow_fastpod.bench.scenario import Run, Scenario
 from airflow_fastpod.bench.targets import verdicts
@@ -32,6 +32,7 @@ _SCENARIOS = {
     "distance": launching.distance,
     "backlog": obstacles.backlog,
     "quota": obstacles.quota,
+    "history": history.history,
     "scheduler": real_scheduler.scheduler,
     "scale": scale.scale,
     "tuning": real_scheduler.tuning,

@@ -113,6 +113,7 @@ class Task:
     queued_deadline: float = math.inf  # shortly before Airflow's queued timeout
     history: AuditHistory | None = None
     reported_running: bool = False
+    pods: tuple[PodRef, ...] = ()  # those of all its launches
     relaunches: int = 0
     launch_failures: int = 0
     relaunch_cause: str | None = None
@@ -187,8 +188,13 @@ class Launch:
         return hostnames.is_of_pod(self.hostname, pod)
 
     def may_have_run_in(self, pod: PodRef) -> bool:
-        has_started = self.started_on is not None and not hostnames.is_of_other_pod(self.started_on, pod)
-        return has_started or self.was_started_by(pod)
+        """Return whether a worker has begun the task, and is not known to be another pod's."""
+        if self.was_started_by(pod):
+            return True
+        if (host := self.started_on) is None:
+            return False
+        others = (each for each in self.task.pods if each != pod)
+        return not (hostnames.is_of_other_pod(host, pod) or any(hostnames.is_of_pod(host, each) for each in others))
 
     @property
     def needs_recheck(self) -> bool:

@@ -342,6 +342,7 @@ class Store:
         if earlier := self._by_uid.get(pod.ref.uid):
             earlier.pod, self._dirty[earlier] = None, None
         self._by_uid[pod.ref.uid] = launch
+        launch.task.pods += (pod.ref,)
 
     def _detach_pod(self, launch: Launch) -> None:
         if launch.pod:

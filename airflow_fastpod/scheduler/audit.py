@@ -67,7 +67,8 @@ class AuditLog:
             return
         if not self._saving:
             self._saving = [self._unsaved.popleft() for _ in range(min(len(self._unsaved), _MOST_AT_ONCE))]
-        self._reading = self._store.requesting(Request.READ_AUDIT_LOG)[:_MOST_AT_ONCE]
+        requesting = self._store.requesting(Request.READ_AUDIT_LOG)
+        self._reading = [launch for launch in requesting if launch.task.history is None][:_MOST_AT_ONCE]
         if self._saving or self._reading:
             self._work = in_thread(self._save_and_read)
 

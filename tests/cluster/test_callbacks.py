@@ -1,4 +1,4 @@
-"""Workloads that are not tasks. The numbers are the rows in docs/lifecycle.md."""
+"""Workloads that are not tasks."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from airflow.utils.session import create_session
 from airflow_fastpod.sandbox.postgres import query
 from airflow_fastpod.sandbox.workloads import make_workload
 from tests.support import kubelet
-from tests.support.fault_proxy import CUT, LOSE_REPLY, first, refusal
+from tests.support.fault_proxy import LOSE_REPLY, Delay, first, refusal
 from tests.support.rig import label
 from tests.support.situations import name_of, pod_names
 from tests.support.versions import AIRFLOW, needs_airflow
@@ -75,7 +75,7 @@ def _leave_no_callbacks_to_other_tests(database):
 
 @needs_airflow(3, 3)
 @pytest.mark.every_version
-def test_48_callback_gets_one_pod_a_result_and_clean_up(start, proxy):
+def test_callback_gets_one_pod_a_result_and_clean_up(start, proxy):
     rig = start()
     proxy.rule = first(1, "POST", LOSE_REPLY)
     (good, good_pod), (bad, bad_pod) = launch_callback(rig), launch_callback(rig)
@@ -93,7 +93,7 @@ def test_48_callback_gets_one_pod_a_result_and_clean_up(start, proxy):
 
 
 @needs_airflow(3, 3)
-def test_48_callback_gets_another_pod_only_if_it_cannot_have_run(start, proxy):
+def test_callback_gets_another_pod_only_if_it_cannot_have_run(start, proxy):
     rig = start({"kubernetes_executor.pod_launch_failure_retries": -1})
     callback, rejected = launch_callback(rig)
     rig.set_status(rejected, kubelet.rejected("OutOfcpu"))
@@ -106,7 +106,7 @@ def test_48_callback_gets_another_pod_only_if_it_cannot_have_run(start, proxy):
 
 
 @needs_airflow(3, 3)
-def test_48_callback_whose_pod_is_refused_fails_with_the_servers_words(start, proxy):
+def test_callback_whose_pod_is_refused_fails_with_the_servers_words(start, proxy):
     rig = start()
     proxy.rule = first(1, "POST", lambda: refusal(403, "Forbidden", "violates PodSecurity"))
     state, output = result(rig, queue_callback(rig))
@@ -114,7 +114,7 @@ def test_48_callback_whose_pod_is_refused_fails_with_the_servers_words(start, pr
 
 
 @needs_airflow(3, 3)
-def test_48_callbacks_of_a_dead_scheduler_are_adopted_and_those_of_a_living_one_are_not(start, proxy):
+def test_callbacks_of_a_dead_scheduler_are_adopted_and_those_of_a_living_one_are_not(start, proxy):
     dead, living = start(), start()
     (ends_early, early_pod), (ends_late, late_pod) = launch_callback(dead), launch_callback(dead)
     _, living_pod = launch_callback(living)
@@ -133,20 +133,51 @@ def test_48_callbacks_of_a_dead_scheduler_are_adopted_and_those_of_a_living_one_
 
 
 @needs_airflow(3, 3)
-def test_48_callback_that_a_dead_scheduler_had_given_no_pod_does_not_stay_queued(start, proxy):
-    dead = start()
-    proxy.rule = lambda call: CUT if call.verb == "POST" else None
-    callback = queue_callback(dead)
-    dead.until(lambda: proxy.made("POST"))
-    dead.die()
+@pytest.mark.parametrize("victim", ["launcher", "scheduler"])
+def test_callback_that_may_have_run_unseen_does_not_run_again(start, proxy, victim):
+    rig = start()
+    proxy.rule = lambda call: (
+        Delay(after=60) if call.verb == "POST" else Delay(before=60) if call.verb in ("LIST", "WATCH") else None
+    )
+    callback, pod = launch_callback(rig)
+    if victim == "launcher":
+        os.kill(rig.launcher.pid, signal.SIGKILL)
+    else:
+        rig.die()
+    rig.set_status(pod, kubelet.SUCCEEDED)
+    rig.delete(pod)
     proxy.rule = None
+    survivor = rig if victim == "launcher" else start({**QUICK_SWEEP, "scheduler.task_queued_timeout": 2})
+    state, output = result(survivor, callback)
+    assert (state, output.startswith("Result unknown"), len(proxy.made("POST"))) == ("failed", True, 1)
+
+
+@needs_airflow(3, 3)
+@pytest.mark.parametrize("end", ["stopped", "killed"])
+def test_callback_that_surely_had_no_pod_is_queued_again(start, end):
+    rig = start()
+    rig.set_quota(pods="0")
+    callback = queue_callback(rig)
+    if end == "stopped":
+        rig.until(lambda: rig.store.held_by_quota)
+        rig.executor.end()
+    else:
+        rig.die()
     new = start({**QUICK_SWEEP, "scheduler.task_queued_timeout": 2})
-    new.until(lambda: recorded(new, callback)[0] in ("pending", "failed") or pods_of(new, callback), 20)
+    new.until(lambda: recorded(new, callback) == ("pending", None))
+
+
+@needs_airflow(3, 3)
+def test_kubelet_is_never_asked_to_restart_a_callback(start, tmp_path):
+    template = tmp_path / "always.yaml"
+    template.write_text("spec: {containers: [{name: base, image: apache/airflow}]}")
+    _, pod = launch_callback(start({"kubernetes_executor.pod_template_file": template}))
+    assert pod["spec"]["restartPolicy"] == "Never"
 
 
 @pytest.mark.every_version
 @pytest.mark.skipif(AIRFLOW != (3, 2), reason="only Airflow 3.2 sends callbacks that its workers cannot run")
-def test_48_callback_that_no_worker_can_run_fails_alone(start):
+def test_callback_that_no_worker_can_run_fails_alone(start):
     rig = start()
     state, output = result(rig, queue_callback(rig))
     assert (state, bool(output), rig.pods()) == ("failed", True, [])
@@ -154,7 +185,7 @@ def test_48_callback_that_no_worker_can_run_fails_alone(start):
 
 
 @pytest.mark.every_version
-def test_48_workload_of_an_unknown_kind_ends_no_scheduler(start):
+def test_workload_of_an_unknown_kind_ends_no_scheduler(start):
     rig = start()
     unknown = [SimpleNamespace(type="FromTheFuture", key="future", token="secret-token"), object()]
     if AIRFLOW >= (3, 3):

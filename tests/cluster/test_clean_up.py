@@ -6,7 +6,7 @@ from sqlalchemy import event
 
 from airflow_fastpod.lifecycle.records import Stage
 from tests.support import kubelet
-from tests.support.fault_proxy import Delay
+from tests.support.fault_proxy import CUT, Delay
 from tests.support.rig import key_of, label
 
 POLICIES = pytest.mark.parametrize(
@@ -105,12 +105,10 @@ def test_later_launch_under_the_same_key_is_not_swallowed(start):
 
 @POLICIES
 def test_sweep_takes_only_what_dead_schedulers_have_finished_with(start, delete, on_failure, kept):
-    dead, living, unknown = start(), start(), start()
+    dead, living = start(), start()
     good, bad, adoptable, running = dead.launch(4)
-    others = living.launch() + unknown.launch()
+    others = living.launch()
     dead.die()
-    unknown.die()
-    unknown.sql("DELETE FROM job WHERE id = %s", unknown.job)
     dead.succeed([good, *others])
     dead.move([bad], "failed", kubelet.failed())
     dead.move([adoptable], "running", kubelet.failed())
@@ -147,3 +145,35 @@ def test_large_batch_is_taken_over_several_short_heartbeats(start, proxy):
     assert (rig.slots, rig.executor.slots_occupied) == (512, 700)
     rig.beat()
     assert rig.slots == 700
+
+
+@pytest.mark.parametrize("missing", ["job", "run", "scheduler"])
+def test_finished_pod_is_swept_whatever_rows_are_left(start, start_either, missing):
+    dead = start()
+    (task,) = dead.launch()
+    dead.die()
+    dead.succeed([task])
+    if missing == "job":  # `airflow db clean`
+        dead.sql("DELETE FROM job WHERE id = %s", dead.job)
+    elif missing == "run":
+        dead.sql("DELETE FROM dag_run WHERE run_id = %s", task.ti.run_id)
+    else:  # `dags test --use-executor`
+        dead.relabel(dead.pod_of(task), **{"airflow-worker": "None"})
+    rig = start_either({"scheduler.orphaned_tasks_check_interval": 0.5})
+    rig.adopt([])
+    rig.until(lambda: not rig.pods())
+
+
+def test_change_that_arrives_while_the_sweep_has_the_pod_is_made(start, proxy):
+    dead = start()
+    (task,) = dead.launch()
+    dead.die()
+    dead.succeed([task])
+    deletes = iter([Delay(before=1), CUT, CUT, CUT, CUT])
+    proxy.rule = lambda call: next(deletes, None) if call.verb == "DELETE" else None
+    rig = start()
+    rig.until(lambda: proxy.made("DELETE"))
+    rig.relabel(rig.pod_of(task), touched="yes")  # the sweep's delete is tied to the version that it has listed
+    assert rig.adopt(dead.orphans([task])) == []
+    rig.until(lambda: not rig.pods())
+    rig.until_idle()

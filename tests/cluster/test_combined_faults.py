@@ -24,7 +24,7 @@ def blind(call):
     return CUT if call.verb in ("WATCH", "LIST") else None
 
 
-def test_34_last_queued_timeout_during_the_pause_before_a_relaunch(start):
+def test_last_queued_timeout_during_the_pause_before_a_relaunch(start):
     rig = start(ONE_SHORT_TIMEOUT, relaunch_backoff=60)
     rig.until(lambda: rig.proxy.made("WATCH", 200))  # or the launcher's start could use the timeout up
     (task,) = rig.launch()
@@ -33,7 +33,7 @@ def test_34_last_queued_timeout_during_the_pause_before_a_relaunch(start):
     assert "OutOfcpu" in cause_of_failure(rig, task)
 
 
-def test_34_last_queued_timeout_of_a_task_that_was_adopted_during_an_outage(start, proxy):
+def test_last_queued_timeout_of_a_task_that_was_adopted_during_an_outage(start, proxy):
     proxy.rule = lambda call: CUT
     old = start()
     (task,) = old.queue()
@@ -44,7 +44,7 @@ def test_34_last_queued_timeout_of_a_task_that_was_adopted_during_an_outage(star
     assert cause_of_failure(new, task)
 
 
-def test_35_creates_that_hang_for_several_dags_hold_up_no_other_dag(start, proxy):
+def test_creates_that_hang_for_several_dags_hold_up_no_other_dag(start, proxy):
     def rule(call):
         hangs = call.verb == "POST" and label(call.json, "dag_id") != "dag"
         return Delay(before=60) if hangs else None
@@ -58,7 +58,7 @@ def test_35_creates_that_hang_for_several_dags_hold_up_no_other_dag(start, proxy
     rig.until(lambda: rig.pods_of(task), 10)
 
 
-def test_40_failure_does_not_wait_for_a_namespace_that_cannot_be_listed(start, proxy, namespace, new_namespace):
+def test_failure_does_not_wait_for_a_namespace_that_cannot_be_listed(start, proxy, namespace, new_namespace):
     closed = new_namespace()
     proxy.rule = lambda call: refusal(403, "Forbidden") if f"/{closed}/" in call.path else None
     rig = start(
@@ -76,7 +76,7 @@ def test_40_failure_does_not_wait_for_a_namespace_that_cannot_be_listed(start, p
     assert "OOMKilled" in cause_of_failure(rig, task)
 
 
-def test_45_revoked_pod_that_started_the_task_is_killed_while_the_new_pod_is_pending(start, proxy):
+def test_revoked_pod_that_started_the_task_is_killed_while_the_new_pod_is_pending(start, proxy):
     rig = start()
     (task,) = rig.launch()
     old = rig.pod_of(task)
@@ -91,7 +91,7 @@ def test_45_revoked_pod_that_started_the_task_is_killed_while_the_new_pod_is_pen
     assert "OOMKilled" in cause_of_failure(rig, task)
 
 
-def test_45_host_name_that_the_kubelet_cut_short_fails_no_task_whose_start_is_seen_late(start):
+def test_host_name_that_the_kubelet_cut_short_fails_no_task_whose_start_is_seen_late(start):
     name = "a" * 58 + "-12345678"
     rig = start()
     (task,) = rig.launch(1, override({"name": name}))
@@ -100,7 +100,7 @@ def test_45_host_name_that_the_kubelet_cut_short_fails_no_task_whose_start_is_se
     assert (rig.slots, rig.events, len(rig.pods())) == (1, {}, 1)
 
 
-def test_47_error_that_repeats_in_airflows_part_of_the_heartbeat_stops_no_outcome(start, monkeypatch):
+def test_error_that_repeats_in_airflows_part_of_the_heartbeat_stops_no_outcome(start, monkeypatch):
     rig = start()
     (task,) = rig.launch()
     for method in ("trigger_tasks", "trigger_workloads"):
@@ -111,7 +111,7 @@ def test_47_error_that_repeats_in_airflows_part_of_the_heartbeat_stops_no_outcom
 
 
 @needs_airflow(3, 3)
-def test_48_callback_whose_pod_ran_and_went_unseen_does_not_run_again(start, proxy):
+def test_callback_whose_pod_ran_and_went_unseen_does_not_run_again(start, proxy):
     proxy.rule = blind
     rig = start()
     callback, pod = launch_callback(rig)
@@ -124,7 +124,7 @@ def test_48_callback_whose_pod_ran_and_went_unseen_does_not_run_again(start, pro
 
 
 @needs_airflow(3, 3)
-def test_48_running_callback_that_is_lost_with_its_scheduler_does_not_run_again(start):
+def test_running_callback_that_is_lost_with_its_scheduler_does_not_run_again(start):
     dead = start()
     callback, pod = launch_callback(dead)
     dead.set_status(pod, kubelet.RUNNING)
@@ -139,7 +139,7 @@ def test_48_running_callback_that_is_lost_with_its_scheduler_does_not_run_again(
 
 @needs_airflow(3, 3)
 @pytest.mark.parametrize("adopted", [False, True], ids=["own", "adopted"])
-def test_48_callback_whose_pod_stays_pending_fails_in_the_end(start, adopted):
+def test_callback_whose_pod_stays_pending_fails_in_the_end(start, adopted):
     settings = {**QUICK_SWEEP, "scheduler.task_queued_timeout": 4}
     rig = start(settings)
     callback, _ = launch_callback(rig)

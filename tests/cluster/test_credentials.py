@@ -103,7 +103,7 @@ def refuse_token(proxy, token):
 
 @pytest.mark.every_version
 @pytest.mark.parametrize("fault", BROKEN_PLUGINS)
-def test_42_tasks_wait_while_the_plugin_is_broken_after_a_401(connect, plugin, cluster, proxy, fault):
+def test_tasks_wait_while_the_plugin_is_broken_after_a_401(connect, plugin, cluster, proxy, fault):
     plugin.gives(token=cluster.scheduler_token)
     rig = connect(plugin.user)
     plugin.does(BROKEN_PLUGINS[fault])
@@ -116,7 +116,7 @@ def test_42_tasks_wait_while_the_plugin_is_broken_after_a_401(connect, plugin, c
 
 
 @pytest.mark.parametrize("fault", BROKEN_PLUGINS)
-def test_42_the_last_token_stays_in_use_while_the_plugin_is_broken(connect, plugin, cluster, proxy, fault):
+def test_the_last_token_stays_in_use_while_the_plugin_is_broken(connect, plugin, cluster, proxy, fault):
     plugin.gives(60, token=cluster.scheduler_token)  # so near its end that the client runs the plugin at each check
     rig = connect(plugin.user)
     plugin.does(BROKEN_PLUGINS[fault])
@@ -127,7 +127,7 @@ def test_42_the_last_token_stays_in_use_while_the_plugin_is_broken(connect, plug
 
 
 @pytest.mark.parametrize("fault", ["fails", "empty-token"])
-def test_42_tasks_wait_while_the_plugin_is_broken_at_start_up(connect, plugin, cluster, proxy, fault):
+def test_tasks_wait_while_the_plugin_is_broken_at_start_up(connect, plugin, cluster, proxy, fault):
     plugin.does(BROKEN_PLUGINS[fault])
     rig = connect(plugin.user)
     tasks = rig.queue(2)
@@ -141,9 +141,7 @@ def test_42_tasks_wait_while_the_plugin_is_broken_at_start_up(connect, plugin, c
 
 @pytest.mark.parametrize("source", ["token", "kubeconfig"])
 @pytest.mark.parametrize("kept", [0, 0.5], ids=["emptied", "half-written"])
-def test_42_a_damaged_file_does_not_replace_good_credentials(
-    connect, kubeconfig, tmp_path, cluster, proxy, source, kept
-):
+def test_a_damaged_file_does_not_replace_good_credentials(connect, kubeconfig, tmp_path, cluster, proxy, source, kept):
     (tmp_path / "token").write_text(cluster.scheduler_token)
     rig = connect({"tokenFile": str(tmp_path / "token")})
     damaged = kubeconfig if source == "kubeconfig" else tmp_path / "token"
@@ -156,7 +154,7 @@ def test_42_a_damaged_file_does_not_replace_good_credentials(
     assert_never_anonymous(proxy)
 
 
-def test_42_tasks_wait_for_a_token_file_that_is_empty_at_start_up(connect, tmp_path, cluster, proxy):
+def test_tasks_wait_for_a_token_file_that_is_empty_at_start_up(connect, tmp_path, cluster, proxy):
     (tmp_path / "token").touch()
     rig = connect({"tokenFile": str(tmp_path / "token")})
     tasks = rig.queue()
@@ -165,7 +163,7 @@ def test_42_tasks_wait_for_a_token_file_that_is_empty_at_start_up(connect, tmp_p
     assert_tasks_succeed(rig, tasks)
 
 
-def test_42_a_half_written_service_account_token_is_not_used(connect, tmp_path, cluster, proxy, monkeypatch):
+def test_a_half_written_service_account_token_is_not_used(connect, tmp_path, cluster, proxy, monkeypatch):
     (tmp_path / "token").write_text(cluster.scheduler_token)
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(proxy.port))
@@ -202,7 +200,7 @@ def test_client_certificate_as_data(connect, authority):
     assert_tasks_succeed(connect(user, server=f"https://127.0.0.1:{authority.port}"))
 
 
-def test_42_client_certificate_files_that_are_rotated_one_at_a_time(connect, authority, tmp_path):
+def test_client_certificate_files_that_are_rotated_one_at_a_time(connect, authority, tmp_path):
     rig = connect(certificate_files(tmp_path, *authority.issue()), server=f"https://127.0.0.1:{authority.port}")
     assert_tasks_succeed(rig)
     certificate, key = authority.issue()
@@ -214,7 +212,7 @@ def test_42_client_certificate_files_that_are_rotated_one_at_a_time(connect, aut
     assert_tasks_succeed(rig)
 
 
-def test_42_an_expired_client_certificate_does_not_replace_a_good_one(connect, authority, tmp_path):
+def test_an_expired_client_certificate_does_not_replace_a_good_one(connect, authority, tmp_path):
     rig = connect(certificate_files(tmp_path, *authority.issue()), server=f"https://127.0.0.1:{authority.port}")
     assert_tasks_succeed(rig)
     certificate_files(tmp_path, *authority.issue(-30))

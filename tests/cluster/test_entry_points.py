@@ -1,4 +1,4 @@
-"""No exception leaves a method that Airflow calls. The numbers are the rows in docs/lifecycle.md."""
+"""No exception leaves a method that Airflow calls."""
 
 import os
 import signal
@@ -28,7 +28,7 @@ def finish_one_well_and_one_badly(rig, tasks):
 @pytest.mark.parametrize(
     "methods", [("incr", "gauge", "timing", "timer"), ("warning", "error", "exception")], ids=["metrics", "logger"]
 )
-def test_47_back_end_that_raises_costs_no_task_even_when_the_launcher_restarts(start, proxy, methods):
+def test_back_end_that_raises_costs_no_task_even_when_the_launcher_restarts(start, proxy, methods):
     old = start()
     (adopted,) = old.launch()
     start_task(old, adopted)
@@ -46,13 +46,13 @@ def test_47_back_end_that_raises_costs_no_task_even_when_the_launcher_restarts(s
     rig.executor.end()
 
 
-def test_47_audit_log_that_raises_loses_no_outcome(start, monkeypatch):
+def test_audit_log_that_raises_loses_no_outcome(start, monkeypatch):
     rig = start()
     monkeypatch.setattr(BaseExecutor, "log_task_event", broken)
     finish_one_well_and_one_badly(rig, rig.launch(2))
 
 
-def test_47_error_in_airflows_part_of_the_heartbeat_stops_no_outcome(start, monkeypatch):
+def test_error_in_airflows_part_of_the_heartbeat_stops_no_outcome(start, monkeypatch):
     rig = start()
     tasks = rig.launch(2)
     with monkeypatch.context() as patch:
@@ -63,7 +63,7 @@ def test_47_error_in_airflows_part_of_the_heartbeat_stops_no_outcome(start, monk
 
 
 @pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
-def test_47_malformed_workload_fails_alone(start):
+def test_malformed_workload_fails_alone(start):
     rig = start()
     workloads = [make_workload("dag", f"task{index}", f"malformed-{rig.job}") for index in range(5)]
     queue_rows(workloads, rig.job)
@@ -80,7 +80,7 @@ def test_47_malformed_workload_fails_alone(start):
     assert rig.slots == len(rig.pods())
 
 
-def test_47_calls_about_a_task_that_the_executor_never_had_do_no_harm(start):
+def test_calls_about_a_task_that_the_executor_never_had_do_no_harm(start):
     rig = start()
     (task,) = rig.launch()
     stranger = make_workload("dag", "stranger", "nowhere")
@@ -91,7 +91,7 @@ def test_47_calls_about_a_task_that_the_executor_never_had_do_no_harm(start):
     assert list(rig.events) == [task.ti.key]
 
 
-def test_49_start_up_warns_on_an_airflow_newer_than_any_tested(start, monkeypatch, tmp_path):
+def test_start_up_warns_on_an_airflow_newer_than_any_tested(start, monkeypatch, tmp_path):
     assert not [line for line in start().seen.lines if "tested" in line]
     for package in ("apache-airflow", "apache-airflow-core"):
         folder = tmp_path / f"{package.replace('-', '_')}-3.99.0.dist-info"

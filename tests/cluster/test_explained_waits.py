@@ -9,7 +9,7 @@ from airflow_fastpod.waits import Wait
 from tests.support import kubelet
 from tests.support.fault_proxy import CUT
 from tests.support.pods import asking, override
-from tests.support.rig import label
+from tests.support.rig import label, path_of
 
 ON_A_NODE = override(spec={"nodeName": "node-7"})
 
@@ -96,8 +96,8 @@ def test_held_tasks_leave_their_slots_to_others_and_pods_never_exceed_parallelis
     assert {event for (event,) in rig.events.values()} == {("success", None)}
 
 
-def test_last_output_of_a_crashed_pod_is_saved_before_the_pod_goes(start, proxy):
-    rig = start({"kubernetes_executor.delete_worker_pods_on_failure": True})
+def test_last_output_of_a_crashed_pod_is_saved_on_request_before_the_pod_goes(start, proxy):
+    rig = start({"kubernetes_executor.delete_worker_pods_on_failure": True, "fastpod.save_pod_output": True})
     (task,) = rig.launch(1, override(spec={"nodeName": "node-7"}, env=[{"name": "PASSWORD", "value": "hunter2"}]))
     output = f"starting with hunter2 and {task.token}\nModuleNotFoundError: No module named 'airflow'\n"
     proxy.rule = lambda call: web.Response(text=output) if call.path.endswith("/log") else None
@@ -112,7 +112,7 @@ def test_retry_of_an_oom_killed_try_gets_more_memory_from_any_scheduler(start):
     settings = {"fastpod.oom_retry_memory_factor": 2, "fastpod.oom_retry_memory_limit": "3gi"}
     config = override(resources={"requests": {"memory": "512Mi"}, "limits": {"memory": "1Gi"}})
     run_id, memory = None, []
-    for try_number, reason in enumerate(["OOMKilled", "Error", "OOMKilled", "Error"], 1):
+    for try_number, ending in enumerate([(137, "OOMKilled"), (1, "Error"), (137, "Error"), (1, "Error")], 1):
         rig = start(settings)
         task = make_workload(
             "dag", "task", run_id := run_id or f"oom-{rig.job}", executor_config=config, try_number=try_number
@@ -123,7 +123,7 @@ def test_retry_of_an_oom_killed_try_gets_more_memory_from_any_scheduler(start):
         rig.executor.queue_workload(task, None)
         (pod,) = rig.until(lambda rig=rig, task=task: rig.pods_of(task))
         memory.append([side["memory"] for side in pod["spec"]["containers"][0]["resources"].values()])
-        rig.move([task], "running", kubelet.failed(137, reason))
+        rig.move([task], "running", kubelet.failed(*ending))
         rig.outcome(task)
         rig.executor.end()
     assert [sorted(each) for each in memory] == [["1Gi", "512Mi"], ["1Gi", "2Gi"], ["1Gi", "2Gi"], ["2Gi", "3Gi"]]
@@ -144,6 +144,8 @@ def test_kept_pods_are_deleted_after_the_retention(start):
     rig.move([fresh], "failed", {**kubelet.failed(), "containerStatuses": [far_future]})
     rig.until(lambda: [label(pod, "airflow_executor_done") for pod in rig.pods()] == ["True"] * 3)
     rig.sql("DELETE FROM task_instance WHERE id = %s", str(unknown.ti.id))
+    another_airflow = {"metadata": {"annotations": {"airflow-fastpod/installation": "another"}}}
+    rig.admin.call("PATCH", path_of(rig.pod_of(unknown)), another_airflow)
     rig.until(lambda: not rig.pods_of(old))
     rig.run_for(0.5)
     assert rig.keys_with_pods() == {fresh.ti.key, unknown.ti.key}

@@ -1,4 +1,4 @@
-"""A pod belongs to one task instance, by its id. The numbers are the rows in docs/lifecycle.md."""
+"""A pod belongs to one task instance, by its id."""
 
 import json
 
@@ -31,7 +31,7 @@ def calls_on(proxy, pod):
     return [call.verb for call in proxy.calls if call.path == path_of(pod) and call.verb != "GET"]
 
 
-def test_41_adoption_leaves_the_pods_of_another_airflow(start, proxy):
+def test_adoption_leaves_the_pods_of_another_airflow(start, proxy):
     old = start()
     with_pod, without_pod = tasks = old.launch(2)
     old.die()
@@ -40,7 +40,8 @@ def test_41_adoption_leaves_the_pods_of_another_airflow(start, proxy):
         old.set_status(pod, kubelet.RUNNING)
     ours = [next(pod for pod in old.pods_of(task) if "another" not in name_of(pod)) for task in tasks]
     old.delete(ours[1])
-    new, orphans = start(), old.orphans(tasks, "queued")
+    old.set_rows(tasks, "running")
+    new, orphans = start(), old.orphans(tasks)
     assert new.adopt(orphans) == orphans[1:]
     new.set_rows([with_pod], "success")
     new.set_status(ours[0], kubelet.SUCCEEDED)
@@ -50,7 +51,7 @@ def test_41_adoption_leaves_the_pods_of_another_airflow(start, proxy):
     assert without_pod.ti.key not in new.events
 
 
-def test_41_sweep_leaves_the_pods_of_another_airflow(start, proxy):
+def test_sweep_leaves_the_pods_of_another_airflow(start, proxy):
     dead = start()
     (task,) = dead.launch()
     dead.die()
@@ -62,7 +63,7 @@ def test_41_sweep_leaves_the_pods_of_another_airflow(start, proxy):
     assert (pod_names(rig), calls_on(proxy, other)) == ({name_of(other)}, [])
 
 
-def test_41_sweep_still_takes_the_pod_of_an_earlier_try(start):
+def test_sweep_still_takes_the_pod_of_an_earlier_try(start):
     dead = start()
     (task,) = dead.launch()
     dead.die()
@@ -73,7 +74,7 @@ def test_41_sweep_still_takes_the_pod_of_an_earlier_try(start):
     rig.until(lambda: not rig.pods(), 15)
 
 
-def test_41_watch_ignores_the_pods_of_another_airflow_with_the_same_job_id(start, proxy):
+def test_watch_ignores_the_pods_of_another_airflow_with_the_same_job_id(start, proxy):
     rig = start({"fastpod.resync_period": 0.5}, stale_running=0.2)
     (task,) = rig.launch()
     ours = start_task(rig, task)
@@ -98,7 +99,7 @@ def found_by_log_lookup(rig, task):
 
 
 @pytest.mark.parametrize("replaced", ["relaunch", "deferral", "requeue"])
-def test_43_log_lookup_finds_only_the_newest_pod_of_a_try(start, replaced):
+def test_log_lookup_finds_only_the_newest_pod_of_a_try(start, replaced):
     rig = start(KEEP_PODS)
     (task,) = rig.launch()
     old = rig.pod_of(task)
@@ -125,7 +126,7 @@ def test_43_log_lookup_finds_only_the_newest_pod_of_a_try(start, replaced):
     [("success", kubelet.SUCCEEDED), ("running", kubelet.failed(137, "OOMKilled"))],
     ids=["0", "137"],
 )
-def test_45_task_that_a_revoked_pod_has_started_ends_with_that_pod(start, proxy, state, status):
+def test_task_that_a_revoked_pod_has_started_ends_with_that_pod(start, proxy, state, status):
     rig = start()
     (task,) = rig.launch()
     old = rig.pod_of(task)
@@ -147,7 +148,7 @@ def test_45_task_that_a_revoked_pod_has_started_ends_with_that_pod(start, proxy,
         assert rig.slots == 0
 
 
-def test_45_host_name_that_is_no_pods_name_hides_no_failure(start):
+def test_host_name_that_is_no_pods_name_hides_no_failure(start):
     rig = start()
     (task,) = rig.launch()
     pod = start_task(rig, task)
@@ -191,5 +192,6 @@ def test_live_pods_of_release_0_1_0_are_adopted_and_finished(start, proxy):
     rig.move([killed], "running", kubelet.last_status("oom"))
     assert "OOMKilled" in cause_of_failure(rig, killed)
     assert [rig.outcome(task) for task in tasks.values()] == [("success", None)] * 5
-    rig.until(lambda: rig.keys_with_pods() == {killed.ti.key})
+    # The proxy has failed its pod, and the sidecar still has time.
+    rig.until(lambda: rig.keys_with_pods() == {killed.ti.key, tasks["meshed"].ti.key, tasks["sidecar"].ti.key})
     assert (rig.slots, proxy.made("POST")) == (0, [])

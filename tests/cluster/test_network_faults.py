@@ -25,7 +25,7 @@ def finish_cleanly(rig, tasks):
 
 
 @pytest.mark.parametrize("watching", [True, False])
-def test_01_lost_replies_give_one_pod_each(start, proxy, watching):
+def test_lost_replies_give_one_pod_each(start, proxy, watching):
     rig = start()
     proxy.rule = lambda call: LOSE_REPLY if call.verb == "POST" else None if watching else blind(call)
     tasks = rig.queue(20)
@@ -35,7 +35,7 @@ def test_01_lost_replies_give_one_pod_each(start, proxy, watching):
     finish_cleanly(rig, tasks)
 
 
-def test_01_lost_reply_is_not_hidden_by_the_quota_that_the_pod_filled(start, proxy):
+def test_lost_reply_is_not_hidden_by_the_quota_that_the_pod_filled(start, proxy):
     proxy.rule = lambda call: LOSE_REPLY if call.verb == "POST" else blind(call)
     rig = start({"fastpod.wait_for_quota": False})
     rig.set_quota(pods="1")
@@ -44,7 +44,7 @@ def test_01_lost_reply_is_not_hidden_by_the_quota_that_the_pod_filled(start, pro
     assert not rig.events
 
 
-def test_01_pod_that_runs_before_its_create_is_answered_is_not_made_again(start, proxy):
+def test_pod_that_runs_before_its_create_is_answered_is_not_made_again(start, proxy):
     rig = start(call_deadline=2)
     proxy.rule = first(1, "POST", Delay(after=30))
     tasks = rig.launch()
@@ -54,7 +54,7 @@ def test_01_pod_that_runs_before_its_create_is_answered_is_not_made_again(start,
     assert delete.at - create.at > 1.5, "deleted while the create was in flight"
 
 
-def test_02_unreachable_server_fails_no_task_and_blocks_no_heartbeat(start, proxy):
+def test_unreachable_server_fails_no_task_and_blocks_no_heartbeat(start, proxy):
     rig = start(call_deadline=6)
     proxy.rule = lambda call: CUT
     tasks = rig.queue(20)
@@ -85,14 +85,14 @@ def test_02_unreachable_server_fails_no_task_and_blocks_no_heartbeat(start, prox
     ],
     ids=["500", "503", "quota-conflict", "quota-uncounted", "502-page", "200-page"],
 )
-def test_02_passing_errors_spend_no_retry_and_hold_no_shape(start, proxy, answer):
+def test_passing_errors_spend_no_retry_and_hold_no_shape(start, proxy, answer):
     rig = start({"kubernetes_executor.task_publish_max_retries": 0})
     proxy.rule = first(12, "POST", answer)
     finish_cleanly(rig, rig.launch(5))
     assert not rig.audit
 
 
-def test_02_429_is_obeyed_and_shrinks_the_calls_in_flight(start, proxy):
+def test_429_is_obeyed_and_shrinks_the_calls_in_flight(start, proxy):
     rig = start()
     proxy.rule = first(1, "POST", lambda: web.Response(status=429, text="Too many", headers={"Retry-After": "2"}))
     rig.launch()
@@ -101,7 +101,7 @@ def test_02_429_is_obeyed_and_shrinks_the_calls_in_flight(start, proxy):
     rig.until(lambda: rig.seen.gauges["fastpod.request_limit"] == 32)
 
 
-def test_03_pods_deleted_while_history_is_lost_each_get_an_outcome(start, proxy, cluster):
+def test_pods_deleted_while_history_is_lost_each_get_an_outcome(start, proxy, cluster):
     rig = start()
     tasks = rig.launch(12)
     rig.run(tasks)
@@ -123,7 +123,7 @@ def test_03_pods_deleted_while_history_is_lost_each_get_an_outcome(start, proxy,
     assert rig.seen.counts["fastpod.repairs"] == 11
 
 
-def test_03_a_broken_watch_resumes_from_its_last_version_without_a_list(start, proxy):
+def test_a_broken_watch_resumes_from_its_last_version_without_a_list(start, proxy):
     rig = start()
     tasks = rig.launch(3)
     rig.run(tasks)
@@ -139,7 +139,7 @@ def test_03_a_broken_watch_resumes_from_its_last_version_without_a_list(start, p
     assert not proxy.made("LIST")
 
 
-def test_03_a_bookmark_moves_the_watch_on_without_a_list(start, proxy, cluster, new_namespace):
+def test_a_bookmark_moves_the_watch_on_without_a_list(start, proxy, cluster, new_namespace):
     # The server sends a bookmark just before a watch's time is up.
     rig = start({"kubernetes_executor.kube_client_request_args": '{"timeout_seconds": 4}'})
     rig.until(lambda: len(proxy.made("LIST", 200)) == 2)  # the watch's, and the sweep's
@@ -151,7 +151,7 @@ def test_03_a_bookmark_moves_the_watch_on_without_a_list(start, proxy, cluster, 
     assert len(proxy.made("LIST")) == 2
 
 
-def test_04_silent_connections_are_given_up_on(start, proxy):
+def test_silent_connections_are_given_up_on(start, proxy):
     rig = start(call_deadline=2, watch_silence=3)
     early = rig.launch(30)
     rig.until(lambda: proxy.made("WATCH", 200))
@@ -166,7 +166,7 @@ def test_04_silent_connections_are_given_up_on(start, proxy):
     finish_cleanly(rig, early + late)
 
 
-def test_10_clean_up_catches_up_after_a_missing_permission(start, proxy):
+def test_clean_up_catches_up_after_a_missing_permission(start, proxy):
     rig = start(task_recheck=1)
     tasks = rig.launch(10)
     proxy.rule = lambda call: refusal(403, "Forbidden") if call.verb in ("DELETE", "LIST") else None
@@ -178,7 +178,7 @@ def test_10_clean_up_catches_up_after_a_missing_permission(start, proxy):
     finish_cleanly(rig, tasks + later)
 
 
-def test_19_a_refused_token_is_renewed_from_its_source(start, proxy, cluster):
+def test_a_refused_token_is_renewed_from_its_source(start, proxy, cluster):
     config = cluster.kubeconfig(port=proxy.port, token="expired")
     rig = start({"kubernetes_executor.config_file": config})
     tasks = rig.queue(3)
@@ -188,7 +188,7 @@ def test_19_a_refused_token_is_renewed_from_its_source(start, proxy, cluster):
     finish_cleanly(rig, tasks)
 
 
-def test_19_an_exec_plugin_is_run_again_before_its_token_expires(start, proxy, cluster, tmp_path):
+def test_an_exec_plugin_is_run_again_before_its_token_expires(start, proxy, cluster, tmp_path):
     def issue(token):
         status = {"token": token, "expirationTimestamp": time.strftime("%FT%TZ", time.gmtime(time.time() + 60))}
         (tmp_path / "new").write_text(json.dumps({"apiVersion": version, "kind": "ExecCredential", "status": status}))
@@ -209,7 +209,7 @@ def test_19_an_exec_plugin_is_run_again_before_its_token_expires(start, proxy, c
     assert not proxy.made("POST", 401)
 
 
-def test_24_a_slow_webhook_in_one_namespace_leaves_room_for_the_rest(start, proxy, namespace, new_namespace):
+def test_a_slow_webhook_in_one_namespace_leaves_room_for_the_rest(start, proxy, namespace, new_namespace):
     slow = new_namespace()
     rig = start(
         {
@@ -227,7 +227,7 @@ def test_24_a_slow_webhook_in_one_namespace_leaves_room_for_the_rest(start, prox
     assert proxy.most_in_flight <= 64
 
 
-def test_25_no_token_or_env_value_is_logged(start, namespace, mutation_hook, capfd):
+def test_no_token_or_env_value_is_logged(start, namespace, mutation_hook, capfd):
     async def quote_the_pod(pod):
         return f"not allowed: {json.dumps(pod['spec']['containers'][0])}"
 

@@ -1,4 +1,4 @@
-"""Schedulers, launchers and databases that die or freeze. The numbers are the rows in docs/lifecycle.md."""
+"""Schedulers, launchers and databases that die or freeze."""
 
 import os
 import signal
@@ -22,7 +22,7 @@ def owners(rig):
 
 
 @pytest.mark.parametrize("fault", [lambda: refusal(500), LOSE_REPLY], ids=["refused", "reply-lost"])
-def test_14_adoption_survives_a_failed_patch_and_pods_that_finish_meanwhile(start, proxy, fault):
+def test_adoption_survives_a_failed_patch_and_pods_that_finish_meanwhile(start, proxy, fault):
     old = start()
     tasks = old.launch(4)
     old.run(tasks)
@@ -40,7 +40,7 @@ def test_14_adoption_survives_a_failed_patch_and_pods_that_finish_meanwhile(star
     assert len(proxy.made("POST")) == 4
 
 
-def test_14_adoption_past_its_deadline_keeps_every_task_and_finishes_later(start, proxy):
+def test_adoption_past_its_deadline_keeps_every_task_and_finishes_later(start, proxy):
     old = start()
     alive, podless = old.launch(2)
     old.run([alive, podless])
@@ -56,7 +56,7 @@ def test_14_adoption_past_its_deadline_keeps_every_task_and_finishes_later(start
     assert new.slots == 1
 
 
-def test_14_adoption_prefers_the_live_pod_and_reads_every_page(start, proxy):
+def test_adoption_prefers_the_live_pod_and_reads_every_page(start, proxy):
     old = start()
     tasks = old.launch(520)
     old.set_status(old.pod_of(tasks[0]), kubelet.rejected("OutOfcpu"))
@@ -74,7 +74,7 @@ def test_14_adoption_prefers_the_live_pod_and_reads_every_page(start, proxy):
 @pytest.mark.every_version
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("kinds", [(KubernetesExecutor, None), (None, KubernetesExecutor)], ids=["upgrade", "rollback"])
-def test_14_stock_and_fastpod_adopt_each_others_pods(start, cluster, kinds):
+def test_stock_and_fastpod_adopt_each_others_pods(start, cluster, kinds):
     direct = {"kubernetes_executor.config_file": cluster.kubeconfig()}
     old = start(direct, kind=kinds[0])
     tasks = old.launch(3)
@@ -89,7 +89,7 @@ def test_14_stock_and_fastpod_adopt_each_others_pods(start, cluster, kinds):
     assert [new.events[task.ti.key][-1][0] for task in tasks] == ["success"] * 3
 
 
-def test_21_launcher_killed_again_and_again_loses_and_doubles_nothing(start, proxy):
+def test_launcher_killed_again_and_again_loses_and_doubles_nothing(start, proxy):
     rig = start({"fastpod.max_concurrent_requests": 16})
     proxy.rule = lambda call: Delay(after=0.2) if call.verb in ("POST", "DELETE") else None
     tasks = rig.queue(150)
@@ -119,7 +119,7 @@ def test_21_launcher_killed_again_and_again_loses_and_doubles_nothing(start, pro
     assert not any(map(psutil.pid_exists, killed))
 
 
-def test_21_frozen_launcher_does_not_block_the_heartbeat(start):
+def test_frozen_launcher_does_not_block_the_heartbeat(start):
     rig = start()
     rig.queue()
     rig.until_seen(Stage.PENDING)
@@ -132,7 +132,7 @@ def test_21_frozen_launcher_does_not_block_the_heartbeat(start):
 
 
 @pytest.mark.usefixtures("postgres")  # on MySQL, Airflow would ask the script for mysqlclient
-def test_21_launcher_ends_with_a_killed_scheduler_whose_fork_keeps_the_socket_open(start):
+def test_launcher_ends_with_a_killed_scheduler_whose_fork_keeps_the_socket_open(start):
     start()  # for its settings, which the script inherits
     script = """
         import os, sys, time
@@ -158,7 +158,7 @@ def test_21_launcher_ends_with_a_killed_scheduler_whose_fork_keeps_the_socket_op
             fork.kill()
 
 
-def test_22_outcomes_wait_for_a_database_that_is_down(start, postgres):
+def test_outcomes_wait_for_a_database_that_is_down(start, postgres):
     rig = start(launch_permit=1)
     tasks = rig.launch(6)
     rig.run(tasks)
@@ -180,7 +180,7 @@ def test_22_outcomes_wait_for_a_database_that_is_down(start, postgres):
 
 
 @pytest.mark.parametrize("launcher_freezes_too", [False, True])
-def test_23_resumed_scheduler_touches_nothing_that_is_now_anothers(start, proxy, launcher_freezes_too):
+def test_resumed_scheduler_touches_nothing_that_is_now_anothers(start, proxy, launcher_freezes_too):
     old = start(launch_permit=1)
     old.set_quota(pods="3")
     pending, running, finishing = old.launch(3)
@@ -233,7 +233,7 @@ def test_task_ended_by_the_scheduler_frees_its_slot_and_its_pod_is_still_cleaned
     assert (rig.slots, rig.pods(), rig.events[task.ti.key]) == (0, [], [("failed", None)])
 
 
-def test_21_unheard_of_pod_that_has_run_and_gone_is_not_made_again(start, proxy):
+def test_unheard_of_pod_that_has_run_and_gone_is_not_made_again(start, proxy):
     proxy.rule = lambda call: LOSE_REPLY if call.verb == "POST" else CUT
     rig = start()
     (task,) = rig.launch()

@@ -10,17 +10,17 @@ SUCCESS = ("success", [])
 EXPECTED = {
     "crash-loop": ("failed", ["exit code 3"]),
     "deadline-running": ("failed", ["DeadlineExceeded"]),
-    "delete-during-init": ("failed", ["deleted"]),
+    "delete-during-init": ("relaunched", ["deleted"]),
     "delete-running": ("failed", ["deleted"]),
     "delete-running-deaf": ("failed", ["deleted"]),
     "delete-running-exits-0": ("failed", ["deleted"]),
     "evict": ("failed", ["EvictionByEvictionAPI", "Eviction API: evicting"]),
-    "evict-during-init": ("failed", ["EvictionByEvictionAPI"]),
+    "evict-during-init": ("relaunched", ["EvictionByEvictionAPI"]),
     "evict-exits-0": ("failed", ["EvictionByEvictionAPI", "Eviction API: evicting"]),
     "evicted-by-kubelet-emptydir": ("failed", ["Evicted", "Usage of EmptyDir volume"]),
     "exit-3": ("failed", ["exit code 3"]),
-    "image-never": ("failed", ["deleted"]),
-    "image-pull-fails": ("failed", ["deleted"]),
+    "image-never": ("relaunched", ["deleted"]),
+    "image-pull-fails": ("relaunched", ["deleted"]),
     "init-fails": ("failed", ["'init'", "exit code 7"]),
     "oom": ("failed", ["OOMKilled", "137"]),
     "oom-child-only": ("failed", ["OOMKilled"]),
@@ -63,6 +63,10 @@ def test_recorded_pod_gives_the_right_outcome_and_cause(start, proxy, recording)
             rig.sql(started, pod["metadata"]["name"], str(task.ti.id))
         elif "terminated" in kubelet.state_of(status) and expected_state == "success":
             rig.set_rows([task], "success")
+    if expected_state == "relaunched":
+        (note,) = rig.until(lambda: rig.notes("pod relaunched"))
+        assert ([word for word in words if word not in note], rig.events, rig.slots) == ([], {}, 1)
+        return
     state, cause = rig.outcome(task)
     assert (state, rig.slots, len(proxy.made("POST"))) == (expected_state, 0, 1)
     assert [word for word in words if word not in (cause or "")] == [], cause

@@ -5,7 +5,7 @@ from tests.support.pods import TYPICAL
 
 
 @pytest.mark.every_version
-def test_36_a_worker_pod_saved_from_the_cluster_works_as_a_template(start, tmp_path):
+def test_a_worker_pod_saved_from_the_cluster_works_as_a_template(start, tmp_path):
     rig = start({"kubernetes_executor.pod_template_file": TYPICAL})
     source = rig.pod_of(rig.launch(2)[1])
     # The sandbox runs without the admission plugin that adds the service account's token.

@@ -227,7 +227,7 @@ def test_in_cluster_credentials_with_a_rotating_token(start, cluster, proxy, tmp
     ("setting", "value", "words"),
     [
         ("fastpod.numa_profile", "tight", "numa_profile cannot be 'tight'. Allowed: none, topology-aware"),
-        ("fastpod.max_concurrent_requests", "0", "Allowed: a whole number, 1 or more"),
+        ("fastpod.max_concurrent_requests", "0", "Allowed: a whole number, 1 to 10,000"),
         ("kubernetes_executor.pod_launch_failure_retries", "-2", "-1 for no limit"),
         ("kubernetes_executor.delete_option_kwargs", '{"grace": 1}', "delete_option_kwargs.*grace_period_seconds"),
         ("kubernetes_executor.kube_client_request_args", '{"_request_timeout": "x"}', "a number of seconds"),

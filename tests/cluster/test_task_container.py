@@ -1,4 +1,4 @@
-"""Which container runs the task, and how it ended. The numbers are the rows in docs/lifecycle.md."""
+"""Which container runs the task, and how it ended."""
 
 import time
 
@@ -36,7 +36,7 @@ DISRUPTIONS = {
 }
 
 
-def test_26_end_of_an_injected_proxy_is_not_the_end_of_the_task(start, proxy):
+def test_end_of_an_injected_proxy_is_not_the_end_of_the_task(start, proxy):
     rig = start({"fastpod.sidecar_grace_period": 0.1})
     add_mutating_webhook(rig, inject_proxy_first)
     tasks = rig.launch(2, MESHED)
@@ -48,7 +48,7 @@ def test_26_end_of_an_injected_proxy_is_not_the_end_of_the_task(start, proxy):
     assert (rig.slots, rig.events, proxy.made("DELETE"), proxy.made("PATCH")) == (2, {}, [], [])
 
 
-def test_26_task_ends_with_its_container_while_an_injected_proxy_runs_on(start):
+def test_task_ends_with_its_container_while_an_injected_proxy_runs_on(start):
     rig = start({"fastpod.sidecar_grace_period": 0.1})
     add_mutating_webhook(rig, inject_proxy_first)
     good, bad = rig.launch(2, MESHED)
@@ -63,7 +63,7 @@ def test_26_task_ends_with_its_container_while_an_injected_proxy_runs_on(start):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("maker", [KubernetesExecutor, None], ids=["stock", "fastpod"])
-def test_26_task_container_of_an_adopted_pod_is_found_whatever_its_place_and_name(start, cluster, maker):
+def test_task_container_of_an_adopted_pod_is_found_whatever_its_place_and_name(start, cluster, maker):
     def rename_and_inject(pod):
         return [{"op": "replace", "path": "/spec/containers/0/name", "value": "worker"}, *inject_proxy_first(pod)]
 
@@ -82,7 +82,7 @@ def test_26_task_container_of_an_adopted_pod_is_found_whatever_its_place_and_nam
     assert new.outcome(task) == ("success", None)
 
 
-def test_27_worker_that_exits_0_and_leaves_its_task_running_fails_it(start):
+def test_worker_that_exits_0_and_leaves_its_task_running_fails_it(start):
     rig = start()
     whole_pod, container_only = rig.launch(2)
     rig.set_status(pod := start_task(rig, whole_pod), kubelet.SUCCEEDED)
@@ -92,14 +92,14 @@ def test_27_worker_that_exits_0_and_leaves_its_task_running_fails_it(start):
     assert rig.slots == 0
 
 
-def test_27_worker_that_exits_0_and_leaves_its_task_queued_fails_it(start):
+def test_worker_that_exits_0_and_leaves_its_task_queued_fails_it(start):
     rig = start(NO_RELAUNCH)
     (task,) = rig.launch()
     rig.set_status(pod := rig.pod_of(task), kubelet.SUCCEEDED)
     assert name_of(pod) in cause_of_failure(rig, task)
 
 
-def test_27_state_that_is_written_just_after_the_exit_counts(start):
+def test_state_that_is_written_just_after_the_exit_counts(start):
     rig = start(exit_grace=4)
     (task,) = rig.launch()
     rig.set_status(start_task(rig, task), kubelet.SUCCEEDED)
@@ -109,7 +109,7 @@ def test_27_state_that_is_written_just_after_the_exit_counts(start):
 
 
 @pytest.mark.parametrize("resumed_by", ["this scheduler", "another scheduler"])
-def test_27_deferred_task_that_has_resumed_on_another_pod_is_left_alone(start, resumed_by):
+def test_deferred_task_that_has_resumed_on_another_pod_is_left_alone(start, resumed_by):
     rig = start()
     resumer = rig if resumed_by == "this scheduler" else start()
     (task,) = rig.launch()
@@ -123,7 +123,7 @@ def test_27_deferred_task_that_has_resumed_on_another_pod_is_left_alone(start, r
     assert (resumer.slots, rig.events, rig.notes("pod failed")) == (1, {}, [])
 
 
-def test_28_exit_code_0_hides_no_cause_unless_the_task_has_succeeded(start):
+def test_exit_code_0_hides_no_cause_unless_the_task_has_succeeded(start):
     exits_0 = {"containerStatuses": [kubelet.exited(0)]}
     evicted = {**kubelet.last_status("evicted-by-kubelet-emptydir"), **exits_0}
     shutdown = "Pod was terminated in response to imminent node shutdown."
@@ -145,7 +145,7 @@ def test_28_exit_code_0_hides_no_cause_unless_the_task_has_succeeded(start):
     assert (rig.slots, len(rig.notes("pod failed"))) == (0, len(endings))
 
 
-def test_28_cause_is_recorded_when_the_worker_has_itself_failed_the_task(start):
+def test_cause_is_recorded_when_the_worker_has_itself_failed_the_task(start):
     rig = start()
     (task,) = rig.launch()
     start_task(rig, task)
@@ -154,7 +154,7 @@ def test_28_cause_is_recorded_when_the_worker_has_itself_failed_the_task(start):
 
 
 @pytest.mark.parametrize("final_status", [True, False], ids=["kubelet-reports", "node-is-gone"])
-def test_29_cause_of_a_disruption_is_its_condition(start, final_status):
+def test_cause_of_a_disruption_is_its_condition(start, final_status):
     rig = start()
     tasks = rig.launch(len(DISRUPTIONS), ON_A_NODE)
     for task, disruption in zip(tasks, DISRUPTIONS.items(), strict=True):
@@ -170,7 +170,7 @@ def test_29_cause_of_a_disruption_is_its_condition(start, final_status):
         assert message in cause
 
 
-def test_29_disruption_that_is_called_off_fails_nothing(start):
+def test_disruption_that_is_called_off_fails_nothing(start):
     rig = start()
     (task,) = rig.launch(1, ON_A_NODE)
     pod = start_task(rig, task, status=kubelet.disrupted(kubelet.RUNNING, "PreemptionByScheduler", "preempting"))
@@ -181,7 +181,7 @@ def test_29_disruption_that_is_called_off_fails_nothing(start):
 
 
 @pytest.mark.parametrize("stage", ["init container runs", "image is pulled"])
-def test_30_drain_before_the_task_starts_gives_another_pod(start, stage):
+def test_drain_before_the_task_starts_gives_another_pod(start, stage):
     if stage == "init container runs":
         config, before = WITH_INIT_CONTAINER, kubelet.first_status("init-fails", "running", "init")
         after = {**kubelet.last_status("init-fails"), "initContainerStatuses": [kubelet.exited(143, name="init")]}
@@ -202,7 +202,7 @@ def test_30_drain_before_the_task_starts_gives_another_pod(start, stage):
     assert rig.outcome(task) == ("success", None)
 
 
-def test_31_waiting_reason_that_heals_costs_nothing(start, proxy):
+def test_waiting_reason_that_heals_costs_nothing(start, proxy):
     rig = start(NO_RELAUNCH)
     reasons = ["CreateContainerConfigError", "CreateContainerError", "ImageInspectError", "ErrImagePull"]
     tasks = rig.launch(len(reasons))
@@ -214,7 +214,7 @@ def test_31_waiting_reason_that_heals_costs_nothing(start, proxy):
     assert [rig.outcome(task) for task in tasks] == [("success", None)] * len(tasks)
 
 
-def test_31_pod_that_healed_between_heartbeats_is_judged_as_last_seen(start, proxy):
+def test_pod_that_healed_between_heartbeats_is_judged_as_last_seen(start, proxy):
     rig = start(NO_RELAUNCH, waiting_grace=1.5)
     (task,) = rig.launch()
     rig.set_status(rig.pod_of(task), CACHE_NOT_SYNCED)
@@ -225,7 +225,7 @@ def test_31_pod_that_healed_between_heartbeats_is_judged_as_last_seen(start, pro
     assert (rig.slots, rig.events, proxy.made("DELETE")) == (1, {}, [])
 
 
-def test_31_grace_period_restarts_with_progress_and_then_ends(start):
+def test_grace_period_restarts_with_progress_and_then_ends(start):
     grace = 3
     rig = start(NO_RELAUNCH, waiting_grace=grace)
     (task,) = rig.launch(1, WITH_INIT_CONTAINER)
@@ -248,7 +248,7 @@ def restarted(exit_code, **state):
 
 
 @pytest.mark.parametrize("state", [{"waiting": {"reason": "CrashLoopBackOff"}}, {"running": {}}], ids=["waits", "runs"])
-def test_32_first_exit_of_a_container_that_restarts_ends_the_task(start, tmp_path, state):
+def test_first_exit_of_a_container_that_restarts_ends_the_task(start, tmp_path, state):
     template = tmp_path / "always.yaml"
     template.write_text("spec:\n  containers:\n    - name: base\n      image: apache/airflow\n")
     rig = start({"kubernetes_executor.pod_template_file": template, "fastpod.sidecar_grace_period": 0.1})
@@ -267,7 +267,7 @@ def ended_with_message(reason, message):
     return {**kubelet.last_status("start-error"), "containerStatuses": [ending]}
 
 
-def test_33_message_of_the_container_is_given_short_and_redacted(start):
+def test_message_of_the_container_is_given_short_and_redacted(start):
     rig = start(NO_RELAUNCH)
     plain, quoting = rig.launch(2, override(env=[{"name": "PASSWORD", "value": "hunter2"}]))
     rig.set_status(rig.pod_of(plain), kubelet.last_status("start-error"))
@@ -282,7 +282,7 @@ def test_33_message_of_the_container_is_given_short_and_redacted(start):
     assert quoting.token not in everything
 
 
-def test_33_message_that_is_the_tail_of_the_log_is_left_out(start):
+def test_message_that_is_the_tail_of_the_log_is_left_out(start):
     rig = start()
     (task,) = rig.launch(1, override(terminationMessagePolicy="FallbackToLogsOnError"))
     rig.set_status(start_task(rig, task), ended_with_message("Error", "a customer's record"))

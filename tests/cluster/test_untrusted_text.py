@@ -1,4 +1,4 @@
-"""Text that others wrote reaches logs and events as one short line. The numbers are the rows in docs/lifecycle.md."""
+"""Text that others wrote reaches logs and events as one short line."""
 
 from tests.support import kubelet
 from tests.support.fault_proxy import refusal
@@ -25,7 +25,7 @@ def assert_all_text_is_clean(rig):
         assert f"\n{FORGED}" not in text
 
 
-def test_44_path_of_a_template(start):
+def test_path_of_a_template(start):
     rig = start()
     tasks = [rig.queue(1, {"pod_template_file": f"/missing/{text}.yaml"})[0] for text in [*BAD_TEXTS, "plain"]]
     causes = [cause_of_failure(rig, task) for task in tasks]
@@ -33,7 +33,7 @@ def test_44_path_of_a_template(start):
     assert_all_text_is_clean(rig)
 
 
-def test_44_exception_of_a_hook_and_other_settings_of_a_task(start, mutation_hook):
+def test_exception_of_a_hook_and_other_settings_of_a_task(start, mutation_hook):
     def hook(pod):
         if index := pod.metadata.labels.get("text"):
             raise ValueError(BAD_TEXTS[int(index)])
@@ -48,7 +48,7 @@ def test_44_exception_of_a_hook_and_other_settings_of_a_task(start, mutation_hoo
     assert_all_text_is_clean(rig)
 
 
-def test_44_words_of_the_server_and_of_the_kubelet(start, proxy):
+def test_words_of_the_server_and_of_the_kubelet(start, proxy):
     text = "".join(text for text in BAD_TEXTS if "\ud800" not in text)
     rig = start(NO_RELAUNCH)
     (rejected,) = rig.launch(run_id=f"run-{rig.job}\n{FORGED}")

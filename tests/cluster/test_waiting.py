@@ -1,4 +1,4 @@
-"""Waits end well, and hold up no other task. The numbers are the rows in docs/lifecycle.md."""
+"""Waits end well, and hold up no other task."""
 
 import time
 
@@ -41,7 +41,7 @@ def creates_for(proxy, task_id):
     return [call for call in proxy.made("POST") if label(call.json, "task_id") == task_id]
 
 
-def test_34_try_fails_with_its_cause_at_the_last_queued_timeout_and_at_no_earlier_one(start, proxy):
+def test_try_fails_with_its_cause_at_the_last_queued_timeout_and_at_no_earlier_one(start, proxy):
     timeout = 8
     rig = start({"scheduler.task_queued_timeout": timeout})
 
@@ -75,7 +75,7 @@ def test_34_try_fails_with_its_cause_at_the_last_queued_timeout_and_at_no_earlie
     assert (set(rig.events), rig.slots) == ({task.ti.key for task in last.values()}, 4)
 
 
-def test_34_first_queued_timeout_is_the_last_where_airflow_requeues_nothing(start):
+def test_first_queued_timeout_is_the_last_where_airflow_requeues_nothing(start):
     rig = start({"scheduler.task_queued_timeout": 4, "scheduler.num_stuck_in_queued_retries": 0})
     rig.set_quota(pods="1")
     start_task(rig, *rig.launch())
@@ -84,7 +84,7 @@ def test_34_first_queued_timeout_is_the_last_where_airflow_requeues_nothing(star
 
 
 @pytest.mark.parametrize(("shapes", "each"), [(1, 200), (50, 2)])
-def test_35_tasks_behind_a_webhook_that_is_down_wait_and_hold_up_no_other(start, proxy, shapes, each):
+def test_tasks_behind_a_webhook_that_is_down_wait_and_hold_up_no_other(start, proxy, shapes, each):
     rig = start({"fastpod.max_concurrent_requests": 8})
     add_mutating_webhook(rig, None)
     for shape in range(shapes):
@@ -104,7 +104,7 @@ def test_35_tasks_behind_a_webhook_that_is_down_wait_and_hold_up_no_other(start,
     assert (rig.events, len(told())) == ({}, shapes * each)
 
 
-def test_35_tasks_get_one_pod_each_once_their_webhook_is_back(start, proxy):
+def test_tasks_get_one_pod_each_once_their_webhook_is_back(start, proxy):
     rig = start({"kubernetes_executor.task_publish_max_retries": 0})
     add_mutating_webhook(rig, None)
     tasks = rig.queue(20, MESHED)
@@ -114,7 +114,7 @@ def test_35_tasks_get_one_pod_each_once_their_webhook_is_back(start, proxy):
     assert (rig.events, len(rig.pods())) == ({}, 20)
 
 
-def test_35_error_that_hits_one_task_holds_up_no_task_of_the_same_shape(start, proxy):
+def test_error_that_hits_one_task_holds_up_no_task_of_the_same_shape(start, proxy):
     def rule(call):
         broken = call.verb == "POST" and label(call.json, "task_id") == "broken"
         return refusal(500, "InternalError", "failed calling webhook: panic on this pod") if broken else None
@@ -127,7 +127,7 @@ def test_35_error_that_hits_one_task_holds_up_no_task_of_the_same_shape(start, p
     rig.until(lambda: len(rig.pods()) == 5, 20)
 
 
-def test_36_template_saved_from_a_live_pod_works(start, tmp_path):
+def test_template_saved_from_a_live_pod_works(start, tmp_path):
     rig = start()
     spec = {"restartPolicy": "Never", "containers": [{"name": "base", "image": "apache/airflow"}]}
     source = create_pod(rig, {"metadata": {"name": "source"}, "spec": spec})
@@ -142,7 +142,7 @@ def test_36_template_saved_from_a_live_pod_works(start, tmp_path):
 
 
 @pytest.mark.parametrize("megabytes", [1.7, 2.2], ids=["etcd", "grpc"])
-def test_36_pod_too_large_to_store_fails_alone_with_the_servers_words(start, megabytes):
+def test_pod_too_large_to_store_fails_alone_with_the_servers_words(start, megabytes):
     rig = start()
     (large,) = rig.queue(1, override(env=[{"name": "LARGE", "value": "x" * int(megabytes * 2**20)}]))
     (small,) = rig.queue()
@@ -152,7 +152,7 @@ def test_36_pod_too_large_to_store_fails_alone_with_the_servers_words(start, meg
     assert rig.slots == 1
 
 
-def test_37_small_task_that_fits_starts_whatever_the_number_of_shapes_that_do_not(start):
+def test_small_task_that_fits_starts_whatever_the_number_of_shapes_that_do_not(start):
     rig = start()
     rig.set_quota(requests_cpu="10")
     rig.launch(1, asking(cpu="9"))
@@ -167,7 +167,7 @@ def test_37_small_task_that_fits_starts_whatever_the_number_of_shapes_that_do_no
     assert list(rig.events) == [leaving.ti.key]
 
 
-def test_37_room_that_another_program_frees_is_found_too(start):
+def test_room_that_another_program_frees_is_found_too(start):
     rig = start()
     rig.set_quota(requests_cpu="10")
     rig.launch(1, asking(cpu="9"))
@@ -182,7 +182,7 @@ def test_37_room_that_another_program_frees_is_found_too(start):
     rig.until(lambda: rig.pods_of(small), 10)
 
 
-def test_38_backlog_of_finished_pods_does_not_grow_during_a_burst_of_creates(start, proxy):
+def test_backlog_of_finished_pods_does_not_grow_during_a_burst_of_creates(start, proxy):
     deletes = 60
     rig = start({"fastpod.max_concurrent_requests": 8})
     rig.succeed(rig.launch(320))
@@ -195,7 +195,7 @@ def test_38_backlog_of_finished_pods_does_not_grow_during_a_burst_of_creates(sta
     assert sum(began < call.at < ended for call in proxy.made("POST")) <= deletes
 
 
-def test_38_deletes_that_keep_failing_hold_up_no_other_call(start, proxy):
+def test_deletes_that_keep_failing_hold_up_no_other_call(start, proxy):
     def rule(call):
         stuck = call.verb == "DELETE" and "stuck" in call.path
         return refusal(500, "InternalError", "failed calling webhook") if stuck else None
@@ -223,7 +223,7 @@ def put_known_versions_in_the_future(rig):
     wait_for(lambda: rig.proxy.made("WATCH"), 40)
 
 
-def test_39_watch_from_a_version_in_the_future_is_followed_by_a_list(start, proxy):
+def test_watch_from_a_version_in_the_future_is_followed_by_a_list(start, proxy):
     rig = start(watch_silence=2)
     (task,) = rig.launch()
     start_task(rig, task)
@@ -234,7 +234,7 @@ def test_39_watch_from_a_version_in_the_future_is_followed_by_a_list(start, prox
     assert "OOMKilled" in cause_of_failure(rig, task)
 
 
-def test_39_pod_of_a_finished_task_that_comes_back_is_removed(start, proxy):
+def test_pod_of_a_finished_task_that_comes_back_is_removed(start, proxy):
     rig = start({"fastpod.resync_period": 1}, watch_silence=2)
     (task,) = rig.launch()
     pod = start_task(rig, task)
@@ -256,7 +256,7 @@ def test_39_pod_of_a_finished_task_that_comes_back_is_removed(start, proxy):
     assert (rig.slots, rig.events) == (0, {task.ti.key: [("success", None)]})
 
 
-def test_40_pod_whose_stop_a_quota_refuses_is_deleted(start, proxy):
+def test_pod_whose_stop_a_quota_refuses_is_deleted(start, proxy):
     rig = start({**KEEP_PODS, "fastpod.sidecar_grace_period": 0.1})
     quota = {"metadata": {"name": "quota"}, "spec": {"hard": {"pods": "0"}, "scopes": ["Terminating"]}}
     rig.admin.call("POST", f"/api/v1/namespaces/{rig.namespace}/resourcequotas", quota)
@@ -269,7 +269,7 @@ def test_40_pod_whose_stop_a_quota_refuses_is_deleted(start, proxy):
 
 
 @pytest.mark.parametrize(("verb", "settings"), [("DELETE", {}), ("PATCH", KEEP_PODS)], ids=["delete", "patch"])
-def test_40_clean_up_that_is_refused_for_good_is_reported_and_backs_off(start, proxy, verb, settings):
+def test_clean_up_that_is_refused_for_good_is_reported_and_backs_off(start, proxy, verb, settings):
     rig = start(settings)
     proxy.rule = lambda call: refusal(403, "Forbidden", "denied by the retention policy") if call.verb == verb else None
     (task,) = rig.launch()
@@ -281,7 +281,7 @@ def test_40_clean_up_that_is_refused_for_good_is_reported_and_backs_off(start, p
 
 
 @pytest.mark.parametrize("fails", ["before adoption", "after adoption"])
-def test_40_outcome_of_an_adopted_pod_does_not_wait_for_a_patch(start, proxy, fails):
+def test_outcome_of_an_adopted_pod_does_not_wait_for_a_patch(start, proxy, fails):
     old = start()
     (task,) = old.launch()
     pod = start_task(old, task)

@@ -90,7 +90,7 @@ def trigger(install, cluster, namespace):
         cluster.admin.call("DELETE", f"/api/v1/nodes/{name}")
 
 
-def test_34_long_wait_for_a_quota_ends_in_a_retry_with_its_cause(trigger, cluster, namespace):
+def test_long_wait_for_a_quota_ends_in_a_retry_with_its_cause(trigger, cluster, namespace):
     cluster.admin.add_quota(namespace, {"pods": "1"})
     settings = {
         "scheduler.task_queued_timeout": 10,
@@ -115,7 +115,7 @@ def test_34_long_wait_for_a_quota_ends_in_a_retry_with_its_cause(trigger, cluste
 
 
 @needs_airflow(3, 3)
-def test_48_deadline_callbacks_run_once_in_pods_and_trip_no_stock_scheduler(trigger, cluster, namespace):
+def test_deadline_callbacks_run_once_in_pods_and_trip_no_stock_scheduler(trigger, cluster, namespace):
     airflow = trigger(LATE_DAG, {**QUICK_FAILOVER, "kubernetes_executor.delete_worker_pods_on_failure": True})
     first = airflow.start_scheduler()
     first.wait_until(lambda: len(begun(airflow)) == 3, "run the task and both callbacks", 180)
@@ -142,7 +142,7 @@ def test_48_deadline_callbacks_run_once_in_pods_and_trip_no_stock_scheduler(trig
 
 @needs_airflow(3, 4)
 @pytest.mark.every_version
-def test_49_looped_task_is_adopted_across_a_scheduler_restart(trigger, cluster, namespace):
+def test_looped_task_is_adopted_across_a_scheduler_restart(trigger, cluster, namespace):
     airflow = trigger(LOOPED_DAG, QUICK_FAILOVER)
     first = airflow.start_scheduler()
     first.wait_until(lambda: begun(airflow) == ["0", "1"], "reach the second pass", 240)

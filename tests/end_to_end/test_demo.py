@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import urllib3
 
+from airflow_fastpod.sandbox.binaries import _cache_folder
 from airflow_fastpod.sandbox.processes import clean_environment
 from tests.support.commands import BIN, run
 from tests.support.rig import wait_for
@@ -129,3 +130,33 @@ time.sleep(600)
         owner.kill()
     wait_for(lambda: not Path(folder).exists())
     assert not [member for member in psutil.wait_procs([grandchild], 5)[1] if member.status() != psutil.STATUS_ZOMBIE]
+
+
+OPERATOR_DAG = """
+import os
+from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
+from airflow.sdk import DAG, task
+
+with DAG("operator"):
+    KubernetesPodOperator(task_id="pod", image="any", startup_timeout_seconds=5, on_finish_action="keep_pod")
+
+    @task
+    def look():
+        variables = [os.environ.get(name) for name in ("ASKED_FOR", "CLOUD_KEY")]
+        raise ValueError(variables, os.listdir(os.path.expanduser("~")))
+
+    look()
+"""
+
+
+def test_tasks_get_neither_the_users_cluster_nor_their_credentials(tmp_path, cluster, proxy):
+    for folder in ("dags", ".kube", ".aws"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "dags" / "pod_dag.py").write_text(OPERATOR_DAG)
+    cluster.kubeconfig(port=proxy.port).rename(tmp_path / ".kube" / "config")
+    own = {"HOME": str(tmp_path), "ASKED_FOR": "yes", "CLOUD_KEY": "hunter2", "FASTPOD_CACHE": str(_cache_folder())}
+    result = run("fastpod", "demo", "--dags", tmp_path / "dags", "--env=ASKED_FOR", environment={**os.environ, **own})
+    assert proxy.calls == []
+    assert "(['yes', None], [" in result.stdout, result.stdout + result.stderr
+    assert ".aws" not in result.stdout
+    assert "3 pods created" in result.stdout  # two workers, and the operator's own

@@ -75,6 +75,8 @@ def test_overrides_that_silently_lose_and_the_dry_run(airflow, cluster, namespac
     assert {name: json.loads(result.stdout)[name] for name in ("tasks", "same")} == {"tasks": 5, "same": 5}
     assert_lines(
         findings(result, "warning"),
+        "sidecar 'log-shipper': is stopped if it still runs 3600 s after its task has ended",
+        "sidecar 'ticket-renewer'",
         "zero: pod_override sets spec.terminationGracePeriodSeconds to 0, which loses to the template's value",
         "zero: pod_override sets spec.tolerations to [], which loses",
         "'proxy' is merged into the container that runs the task",
@@ -104,7 +106,8 @@ def test_mistakes_are_caught_without_a_cluster(airflow):
     airflow.environment["AIRFLOW__KUBERNETES_EXECUTOR__CONFIG_FILE"] = str(airflow.home / "no-kubeconfig")
     result = diff(airflow, "--dag", "mistakes", "--json")
     assert result.returncode == 1
-    assert_lines(findings(result, "warning"), "'pod_overide', which is ignored. Did you mean 'pod_override'?")
+    warnings = [line for line in findings(result, "warning") if not line.startswith("sidecar")]
+    assert_lines(warnings, "'pod_overide', which is ignored. Did you mean 'pod_override'?")
     assert_lines(
         findings(result, "fault"),
         "metadata.name is 'My_Pod'",
@@ -131,3 +134,20 @@ def test_unknown_dag(airflow):
     result = diff(airflow, "--dag", "suprises")
     assert result.returncode == 2
     assert "Did you mean 'surprises'?" in result.stderr
+
+
+def test_hook_that_a_plugin_assigns_is_run(airflow):
+    (airflow.home / "plugins").mkdir()
+    plugin = "import airflow.settings\nairflow.settings.pod_mutation_hook = lambda pod: {}['team']\n"
+    (airflow.home / "plugins" / "policy.py").write_text(plugin)
+    faults = findings(diff(airflow, "--dag", "warmth", "--json"), "fault")
+    assert_lines(faults, *["pod_mutation_hook failed in"] * 2)
+
+
+@pytest.mark.parametrize("command", ["diff", "doctor"])
+def test_misspelt_volume_is_a_fault(airflow, command):
+    airflow.environment["AIRFLOW__KUBERNETES_EXECUTOR__POD_TEMPLATE_FILE"] = str(airflow.template_file)
+    airflow.template_file.write_text("spec:\n  containers: [{name: base}]\n  volumes:\n  - {name: a, emptydir: {}}\n")
+    result = run("fastpod", command, "--json", environment=airflow.environment)
+    words = "line 4: spec.volumes[0].emptydir is not a pod field. Did you mean 'emptyDir'?"
+    assert (result.returncode, any(words in line for line in findings(result, "fault"))) == (1, True)

@@ -109,6 +109,44 @@ def test_upgrade_and_rollback_with_tasks_in_flight(gated_run, cluster, namespace
     finish_with_each_task_run_once(airflow, cluster, namespace, tasks)
 
 
+def is_ready(pod):
+    return any(container["ready"] for container in pod["status"].get("containerStatuses", ()))
+
+
+def log_in(airflow):
+    account = {"username": "admin", "password": airflow.password}
+    login = urllib3.request("POST", f"{airflow.url}/auth/token", json=account, timeout=60)
+    return {"Authorization": f"Bearer {login.json()['access_token']}", "Accept": "application/json"}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"core.executor": STOCK_EXECUTOR_PATH},
+        pytest.param({}, marks=pytest.mark.every_version),
+        pytest.param({"fastpod.warm_pods": 1, "fastpod.warm_pod_max_tasks": 5}, marks=pytest.mark.every_version),
+    ],
+    ids=["stock", "cold", "reused"],
+)
+def test_running_task_that_is_cleared_runs_again(gated_run, cluster, namespace, settings):
+    airflow = gated_run({"a": None}, {**settings, "scheduler.task_instance_heartbeat_timeout": 3600})
+    query(airflow.database_url, "UPDATE slot_pool SET slots = 0")
+    airflow.start_scheduler()
+    if "fastpod.warm_pods" in settings:
+        wait_for(lambda: any(map(is_ready, cluster.admin.pods(namespace))), 180)
+    query(airflow.database_url, "UPDATE slot_pool SET slots = 1")
+    wait_for(lambda: begun(airflow), 180)
+    ((hostname,),) = query(airflow.database_url, "SELECT hostname FROM task_instance")
+    assert hostname.startswith("airflow-warm-") is ("fastpod.warm_pods" in settings)
+    clear = {"dry_run": False, "only_failed": False, "task_ids": ["a"]}
+    url = f"{airflow.url}/api/v2/dags/gated/clearTaskInstances"
+    assert urllib3.request("POST", url, json=clear, headers=log_in(airflow), timeout=60).status == 200
+    wait_for(lambda: len(begun(airflow)) == 2, 120)
+    (airflow.home / "gate").touch()
+    wait_for(lambda: airflow.runs()["gated"] in ("success", "failed"), 180)
+    assert [(task.state, task.tries) for task in airflow.tasks()] == [("success", 2)]
+
+
 def jobs(airflow):
     return [
         job for (job,) in query(airflow.database_url, "SELECT id FROM job WHERE job_type = 'SchedulerJob' ORDER BY id")
@@ -125,10 +163,7 @@ def test_alias_beside_local_executor_with_live_logs(gated_run, cluster, namespac
     assert sorted(begun(airflow)) == ["by_alias True", "by_default True", "locally None"]
     assert all("airflow-fastpod/launch" in pod["metadata"]["annotations"] for pod in cluster.admin.pods(namespace))
 
-    login = urllib3.request(
-        "POST", f"{airflow.url}/auth/token", json={"username": "admin", "password": airflow.password}
-    )
-    headers = {"Authorization": f"Bearer {login.json()['access_token']}", "Accept": "application/json"}
+    headers = log_in(airflow)
     ((run_id,),) = query(airflow.database_url, "SELECT run_id FROM dag_run")
     url = f"{airflow.url}/api/v2/dags/gated/dagRuns/{run_id}/taskInstances/by_alias/logs/1"
     log = json.dumps(urllib3.request("GET", url, headers=headers, timeout=60).json())

@@ -1,5 +1,8 @@
 """The ways in which a task that has started can end."""
 
+import time
+
+import psutil
 import pytest
 
 from tests.kubelet.site import PODS, container_state, container_status, wait_for
@@ -40,6 +43,7 @@ def test_oom_kill(site, dag_id, exit_code):
     ending = container_state(first, "terminated")
     assert (ending["reason"], ending["exitCode"]) == ("OOMKilled", exit_code)
     assert "OOMKilled" in run.cause()
+    assert "memory limit 768Mi" in run.cause()
     assert tries(run) == [1, 2]
 
 
@@ -77,3 +81,20 @@ def test_first_exit_ends_a_task_whose_container_is_restarted(site):
     wait_for(lambda: site.watch.is_gone(pod) or run.pods()[0]["status"]["phase"] == "Failed")
     assert not container_status(run.pods()[0])["ready"]
     assert tries(run) == [1]
+
+
+def test_task_on_a_node_that_is_cut_off_goes_on_while_its_pod_stays_terminating(site):
+    run = site.trigger("waits")
+    pod = run.wait_until_running()
+    (kubelet,) = (
+        each for each in psutil.Process(site.node.process.pid).children(recursive=True) if each.name() == "kubelet"
+    )
+    kubelet.suspend()
+    try:
+        site.delete(pod)
+        time.sleep(75)  # past the grace period, and the minute after it
+        assert (run.task(), site.watch.is_gone(pod)) == (("running", 1), False)
+        run.release()
+        assert run.result() == ("success", 1)
+    finally:
+        kubelet.resume()

@@ -9,6 +9,7 @@ from tests.kubelet.site import PODS, container_state, wait_for
 from tests.support.fault_proxy import FaultProxy
 
 WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
+DEFAULT_GRACE = {"fastpod.sidecar_grace_period": ""}
 
 
 @pytest.mark.parametrize("dag_id", ["plain_sidecar", "native_sidecar"])
@@ -18,7 +19,38 @@ def test_sidecar_ends_with_the_task(site, dag_id):
     run.wait_until_pods_are_gone()
     (pod,) = run.pods()
     assert any(container_state(version, "running", "sidecar") for version in site.watch.history(pod))
-    assert run.audit_log() == []
+    assert dag_id == "native_sidecar" or [event for event, _ in run.audit_log()] == ["pod sidecar stopped"]
+    assert run.entries("pod failed") == []
+
+
+def test_sidecar_finishes_its_upload(site):
+    run = site.trigger("sidecar_uploads", DEFAULT_GRACE)
+    assert run.result() == ("success", 1)
+    run.wait_for_pod(lambda pod: container_state(pod, "terminated"))
+    time.sleep(20)  # twice the time that an injected sidecar gets
+    run.release()
+    run.wait_until_pods_are_gone()
+    assert ((run.folder / "uploaded").exists(), run.audit_log()) == (True, [])
+
+
+def test_pod_whose_sidecar_fails_is_kept(site):
+    run = site.trigger("sidecar_fails", DEFAULT_GRACE)
+    assert run.result() == ("success", 1)
+    run.release()
+    pod = run.wait_for_pod(lambda pod: pod["metadata"]["labels"].get("airflow_executor_done"))
+    assert (pod["status"]["phase"], site.watch.is_gone(pod)) == ("Failed", False)
+    assert "exit code 1" in wait_for(lambda: run.entries("pod sidecar failed"))[0]
+
+
+def test_pod_whose_status_lags_behind_its_worker_is_not_deleted(site):
+    run = site.trigger("slow_post_start", DEFAULT_GRACE)
+    assert run.result() == ("success", 1)
+    time.sleep(15)  # three readings of the task instance
+    (pod,) = run.pods()
+    assert container_state(pod, "waiting")["reason"] == "ContainerCreating"
+    assert "deletionTimestamp" not in pod["metadata"]
+    run.release()
+    run.wait_until_pods_are_gone()
 
 
 def test_kept_pod_is_stopped_by_its_deadline(site):
@@ -81,5 +113,9 @@ def test_proxy_injected_first(site, proxy_exit_code):
         assert "deletionTimestamp" not in run.pods()[0]["metadata"]
     run.release()
     assert run.result() == ("success", 1)
-    run.wait_until_pods_are_gone()
-    assert (len(run.pods()), run.audit_log()) == (1, [])
+    if proxy_exit_code:  # the pod has failed, and is kept
+        run.wait_for_pod(lambda pod: pod["metadata"]["labels"].get("airflow_executor_done"))
+        wait_for(lambda: run.entries("pod sidecar failed"))
+    else:
+        run.wait_until_pods_are_gone()
+    assert (len(run.pods()), len(run.audit_log())) == (1, bool(proxy_exit_code))

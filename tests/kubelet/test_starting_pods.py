@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.kubelet.site import NAMESPACE, container_state, wait_for
+from tests.kubelet.site import NAMESPACE, container_state, container_status, wait_for
 
 
 def in_init(pod):
@@ -75,3 +75,22 @@ def test_missing_image(site):
     assert "localhost/missing:1" in run.cause()
     assert any("localhost/missing:1" in text for text in run.entries("pod waiting"))
     run.wait_until_pods_are_gone()
+
+
+def test_worker_that_exits_before_its_task_is_restarted(site):
+    run = site.trigger("worker_crashes_once")
+    assert run.result() == ("success", 1)
+    run.wait_until_pods_are_gone()
+    (pod,) = run.pods()
+    assert (container_status(pod)["restartCount"], len(run.starts()), run.audit_log()) == (1, 1, [])
+
+
+def test_secret_that_an_init_container_prints_is_not_stored(site):
+    secret = {"metadata": {"name": "password"}, "stringData": {"password": "swordfish"}}
+    site.admin.call("POST", f"/api/v1/namespaces/{NAMESPACE}/secrets", secret)
+    run = site.trigger("init_tells_a_secret")
+    assert run.result() == ("failed", 1)
+    pod = run.wait_for_pod(lambda pod: pod["metadata"]["labels"].get("airflow_executor_done"))
+    assert "swordfish" in container_state(pod, "terminated", "init")["message"]
+    assert f"kubectl logs -n {NAMESPACE} {pod['metadata']['name']} -c init" in run.cause()
+    assert "swordfish" not in json.dumps(site.rest("GET", f"/eventLogs?run_id={run.run_id}"))

@@ -72,7 +72,7 @@ class FaultProxy:
         self.port = free_port()
         self.calls = []
         self.rule = None  # from a Call to None, CUT, LOSE_REPLY, a Delay, a ChangeQuery or a response
-        self.webhook = None  # a coroutine from a pod to None, or the words of a denial
+        self.webhook = None  # a coroutine from a pod to None, or the words of a denial, or its whole status
         self.mutation = None  # from a pod to a JSON patch; while None, the mutating webhook is down
         self.in_flight = self.most_in_flight = 0
         self._cluster = cluster
@@ -122,7 +122,8 @@ class FaultProxy:
     async def _admit(self, request):
         review = await request.json()
         denial = await self.webhook(review["request"]["object"])
-        answer = {"uid": review["request"]["uid"], "allowed": not denial, "status": {"message": denial}}
+        status = denial if isinstance(denial, dict) else {"message": denial}
+        answer = {"uid": review["request"]["uid"], "allowed": not denial, "status": status}
         return web.json_response({"apiVersion": review["apiVersion"], "kind": review["kind"], "response": answer})
 
     async def _mutate(self, request):

@@ -141,3 +141,14 @@ def install(cluster, postgres, namespace):
             return airflow
 
         yield install
+
+
+@pytest.fixture(params=["fastpod", "stock"])
+def start_either(request, start, cluster):
+    """Runs a test once with our executor and once with stock, which must give the same result."""
+    from airflow.providers.cncf.kubernetes.executors.kubernetes_executor import KubernetesExecutor
+
+    if request.param == "fastpod":
+        return start
+    direct = {"kubernetes_executor.config_file": cluster.kubeconfig()}
+    return lambda settings=None, **timeouts: start({**direct, **(settings or {})}, kind=KubernetesExecutor)

@@ -4,7 +4,7 @@ import base64
 import json
 import uuid
 
-from airflow_fastpod.sandbox.admin import AdminError
+from airflow_fastpod.sandbox.admin import SCHEDULER_ACCOUNT, AdminError
 from tests.support import kubelet
 from tests.support.pods import override
 from tests.support.rig import wait_for
@@ -100,3 +100,23 @@ def create_pod_of_another_airflow(rig, task, pod):
     for kind in ("labels", "annotations"):
         metadata[kind] = {key: value for key, value in pod["metadata"][kind].items() if "fastpod" not in key}
     return create_pod(rig, {"metadata": metadata, "spec": pod["spec"]})
+
+
+def state_of(rig, task):
+    """Return the state and try number of a task instance, or None if no row has its id."""
+    return next(iter(rig.sql("SELECT state, try_number FROM task_instance WHERE id = %s", str(task.ti.id))), None)
+
+
+def send_heartbeat(rig, task):
+    rig.sql("UPDATE task_instance SET last_heartbeat_at = now() WHERE id = %s", str(task.ti.id))
+
+
+def take_rights(rig, namespace=None):
+    """Remove the scheduler's role in a namespace. `rig.admin.grant` gives it back."""
+    scope = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{namespace or rig.namespace}"
+    for kind in ("rolebindings", "roles"):
+        rig.admin.call("DELETE", f"{scope}/{kind}/pod-launcher")
+    asked = {"verb": "list", "resource": "pods", "namespace": namespace or rig.namespace}
+    review = {"spec": {"user": SCHEDULER_ACCOUNT, "resourceAttributes": asked}}
+    path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+    wait_for(lambda: not rig.admin.call("POST", path, review)["status"]["allowed"])

@@ -165,7 +165,7 @@ def test_unschedulable_shape_lets_two_out_for_each_pod_placed():
 
 
 @pytest.mark.parametrize("shapes", [100, 2000])
-def test_37_small_pod_that_now_fits_is_found_whatever_the_number_of_shapes(shapes):
+def test_small_pod_that_now_fits_is_found_whatever_the_number_of_shapes(shapes):
     now, free, refused = [0.0], [0], []
     holds = QuotaHolds(30, lambda: now[0])
 

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import fields
 
 import pytest
 
@@ -37,12 +38,14 @@ def test_module_lists_keep_their_letter_case(text):
     ("name", "text", "allowed"),
     [
         ("inplace_merge", "maybe", "True or False"),
-        ("max_concurrent_requests", "1.5", "a whole number, 1 or more"),
-        ("resync_period", "-1", "a number, 0 or more"),
-        ("sidecar_grace_period", "nan", "a number, 0 or more"),
+        ("max_concurrent_requests", "1.5", "a whole number, 1 to 10,000"),
+        ("resync_period", "-1", "a number, 0 to 1,000,000,000"),
+        ("sidecar_grace_period", "nan", "a number, 0 to 1,000,000,000"),
         ("numa_pods", "some", "exclusive, all, none"),
         ("numa_scheduler_name", "my scheduler", "letters, digits"),
-        ("warm_pod_max_tasks", "0", "a whole number, 1 or more"),
+        ("warm_pod_max_tasks", "0", "a whole number, 1 to 1,000,000,000"),
+        ("oom_retry_memory_factor", "1e308", "a number, 1 to 100"),
+        ("max_requests_per_second", "1e-320", "a number, 0, or 0.01 to 1,000,000,000"),
         ("warm_pod_imports", "pandas, scikit-learn", "names of Python modules"),
     ],
 )
@@ -56,3 +59,14 @@ def test_entry_point_commands_and_launcher_load_no_airflow():
     script = f"import sys, {', '.join(f'airflow_fastpod.{name}' for name in modules)}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert not {"airflow", "kubernetes", "sqlalchemy", "rich"} & set(loaded)
+
+
+@pytest.mark.parametrize(
+    "option", [each for each in fields(Options) if each.metadata["kind"] in (int, float)], ids=lambda each: each.name
+)
+def test_every_number_has_a_range(option):
+    for allowed in option.metadata["range"]:
+        assert getattr(Options.read({option.name: str(allowed)}.get), option.name) == allowed
+    for text in ("-1", "9" * 30, "inf", "9" * 5000):
+        with pytest.raises(ConfigError, match=rf"{option.name} cannot be .* Allowed: .* to "):
+            Options.read({option.name: text}.get)

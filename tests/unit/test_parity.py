@@ -54,7 +54,7 @@ def assert_same_as_stock(pod_builder, workload, template, image=None):
     with mock.patch.object(stock_utils, "create_unique_id", return_value=identity.name):
         expected = stock_pod(copy.deepcopy(workload), template, image)
     assert ours["metadata"]["annotations"].pop("airflow-fastpod/launch") == "launch"
-    for key in ("shape", "container", "task-instance"):
+    for key in ("shape", "container", "task-instance", "sidecars", "installation"):
         del ours["metadata"]["annotations"][f"airflow-fastpod/{key}"]
     assert ours == expected
 

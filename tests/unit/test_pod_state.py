@@ -54,12 +54,34 @@ def test_the_container_with_the_workers_arguments_decides(policy, status, expect
     assert (state.phase, state.reason, state.restarts) == expected
 
 
-@pytest.mark.parametrize(("policy", "message"), [("File", " (no such file)"), ("FallbackToLogsOnError", "")])
-def test_failed_init_container_is_named_without_its_log(policy, message):
-    init = container("fetch", terminated={"exitCode": 3, "reason": "Error", "message": "no such file"})
+@pytest.mark.parametrize("policy", ["File", "FallbackToLogsOnError"])
+def test_failed_init_container_is_named_without_its_message(policy):
+    init = container("fetch", terminated={"exitCode": 3, "reason": "Error", "message": "password=hunter2"})
     spec = [{"name": "fetch", "terminationMessagePolicy": policy}]
     state = pod_state(view({"phase": "Failed", "initContainerStatuses": [init]}, initContainers=spec))
-    assert (state.reason, state.detail) == ("Error", f"container 'fetch' ended with Error, exit code 3{message}")
+    assert (state.reason, state.detail) == ("Error", "container 'fetch' ended with Error, exit code 3")
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        {
+            "waiting": {
+                "reason": "PostStartHookError",
+                "message": "Exec lifecycle hook ([sh]) failed - message: hunter2",
+            }
+        },
+        {
+            "terminated": {
+                "reason": "StartError",
+                "exitCode": 128,
+                "message": 'invalid environment variable "A=hunter2"',
+            }
+        },
+    ],
+)
+def test_message_of_the_node_is_cut_where_it_may_quote_the_container(state):
+    assert "hunter2" not in repr(pod_state(view(statuses("Pending", container("job", **state)))))
 
 
 @pytest.mark.parametrize(

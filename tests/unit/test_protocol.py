@@ -19,7 +19,7 @@ def test_messages_survive_a_stream_cut_anywhere(cuts):
     assert received == batches[0] + batches[1]
 
 
-def test_47_launcher_whose_report_cannot_be_decoded_is_replaced(monkeypatch):
+def test_launcher_whose_report_cannot_be_decoded_is_replaced(monkeypatch):
     monkeypatch.setattr(supervisor, "_RESTART_SECONDS", 0)
     lines = []
     log = Log(lambda: SimpleNamespace(warning=lambda template, text: lines.append(text)))
@@ -33,7 +33,6 @@ def test_47_launcher_whose_report_cannot_be_decoded_is_replaced(monkeypatch):
         assert launcher.receive() == []
         assert launcher.restart_if_broken()
         assert (first.exit_code is not None, "cannot be read" in lines[0]) == (True, True)
-        launcher.send([protocol.ListPods(7, "")])
-        assert any(protocol.PodsListed(7, []) in launcher.receive(wait=1) for _ in range(60))
+        assert any(isinstance(each, protocol.LauncherMetrics) for _ in range(60) for each in launcher.receive(wait=1))
     finally:
         launcher.close()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from datetime import timedelta
 
 import pytest
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from airflow_fastpod.lifecycle.actions import (
     ActOnPod,
     AuditWait,
+    AwaitRestart,
     CancelCreate,
     Close,
     Release,
@@ -43,6 +45,8 @@ QUEUED, STARTED = instance("queued"), instance("running", hostname="ours")
 REQUEUED_AND_STARTED = instance("running", queued_at=EPOCH.replace(year=2000))
 READ, CREATE, LIST = Request.READ_TASK_INSTANCE, Request.CREATE_POD, Request.LIST_PODS
 WARM = replace(RUNNING, is_warm=True)
+UPLOADING = replace(SIDECARS_LEFT, sidecars=("upload",))
+RESTARTS = replace(failed("Error"), stopped=False, restarts=True, exited_at=50)
 DONE, FAILURE = Release("success"), Release("failed", "why")
 
 
@@ -58,11 +62,6 @@ def launch(task_instance, pod=None, **facts):
     }
     facts = {"begins_at": 90, "read_at": NOW, **facts}
     return Launch("l", Task("key", "id", NAME, **task_facts), task_instance=task_instance, pod=pod, **facts)
-
-
-def saved(state, changed_at=99, **facts):
-    """Return a failed pod whose output has been saved."""
-    return pod(state, changed_at, done=(PodAction.SAVE_OUTPUT,), **facts)
 
 
 def act(action, check_owner=False):
@@ -122,7 +121,7 @@ CASES = {
     "a failing pull gets its grace": (launch(QUEUED, pod(stuck("ErrImagePull"))), WaitUntil(189)),
     "and is then replaced": (launch(QUEUED, pod(stuck("ErrImagePull"), 5)), Says(Replace, "cannot", delete_pod=True)),
     "unless the task has started": (launch(STARTED, pod(stuck("ErrImagePull"), 5)), WAIT),
-    "a bad image name gets none": (launch(QUEUED, pod(stuck("InvalidImageName")), relaunches=1), fails("Invalid")),
+    "a bad image name gets none": (launch(QUEUED, pod(stuck("InvalidImageName")), launch_failures=1), fails("Invalid")),
     # The pod has ended
     "an end needs a later reading": (launch(STARTED, pod(SUCCEEDED), read_at=98), READ),
     "success repeats the task instance": (launch(instance("success"), pod(SUCCEEDED)), DONE),
@@ -136,15 +135,36 @@ CASES = {
         Says(Release, "OOMKilled", state=None),
     ),
     "a pod that its node turned away is replaced": (launch(QUEUED, pod(failed("OutOfcpu"))), Says(Replace, "OutOfcpu")),
-    "within the limit": (launch(QUEUED, pod(failed("OutOfcpu")), relaunches=1), fails("OutOfcpu")),
+    "within the limit": (launch(QUEUED, pod(failed("OutOfcpu")), launch_failures=1), fails("OutOfcpu")),
     "which a drain does not count against": (
-        launch(QUEUED, pod(failed("EvictionByEvictionAPI", disrupted=True)), relaunches=5),
+        launch(QUEUED, pod(failed("EvictionByEvictionAPI", disrupted=True)), launch_failures=5),
         Says(Replace, "Eviction"),
     ),
     "a crash is not replaced": (launch(QUEUED, pod(failed("Error"))), fails("Error")),
     "a pod stuck Terminating is waited for": (
         launch(STARTED, pod(replace(RUNNING, deletion_grace=30), deleting_since=99)),
         WaitUntil(189),
+    ),
+    "and for longer while its task sends heartbeats": (
+        launch(STARTED, pod(replace(RUNNING, deletion_grace=30), deleting_since=0), heartbeat_seen_at=98),
+        WaitUntil(158),
+    ),
+    "a deletion does not count against the limit": (
+        launch(QUEUED, pod(PENDING, gone=True, deleting_since=99), launch_failures=5),
+        Says(Replace, "deleted", is_failure=False),
+    ),
+    "a worker that restarts before the task is waited for": (launch(QUEUED, pod(RESTARTS)), AwaitRestart()),
+    "as is one whose successor sends heartbeats": (
+        launch(STARTED._replace(heartbeat_at=EPOCH + timedelta(seconds=60)), pod(RESTARTS)),
+        AwaitRestart(),
+    ),
+    "but not one that had the task": (
+        launch(STARTED._replace(heartbeat_at=EPOCH + timedelta(seconds=48)), pod(RESTARTS)),
+        fails("Error"),
+    ),
+    "nor for ever": (
+        launch(QUEUED, pod(RUNNING, restarting_since=5), launch_failures=1),
+        fails("keeps restarting", delete_pod=True),
     ),
     "a task started elsewhere is searched for": (launch(instance("running"), pod(failed("Error"))), LIST),
     "and followed there": (
@@ -172,7 +192,7 @@ CASES = {
     "a warm pod gets a moment to start its task": (launch(QUEUED, pod(WARM)), WaitUntil(104)),
     "which then starts cold": (launch(QUEUED, pod(WARM, 90)), Says(Replace, "not started", starts_cold=True)),
     "as it does if the pod ends first, whatever the limit": (
-        launch(QUEUED, pod(replace(SUCCEEDED, is_warm=True)), relaunches=9),
+        launch(QUEUED, pod(replace(SUCCEEDED, is_warm=True)), launch_failures=9),
         Says(Replace, "has ended", starts_cold=True),
     ),
     "the slow pod is not deleted while it may run the task": (
@@ -181,6 +201,7 @@ CASES = {
     ),
     # Adoption
     "an adopted task looks for its pod": (launch(STARTED, workload=None), LIST),
+    "unless it has finished": (launch(instance("success"), workload=None), DONE),
     "and prefers a live one": (
         launch(STARTED, workload=None, listed_pods=[listed(REF, SUCCEEDED, created=9), listed(OTHER, RUNNING)]),
         Replace(None, listed(OTHER, RUNNING)),
@@ -200,19 +221,35 @@ CASES = {
     "and its answer awaited": (launch(QUEUED, create=create("l"), intent=Intent.WITHDRAW, cancelled=True), WAIT),
     "a finished pod is deleted": (launch(instance("success"), pod(SUCCEEDED), outcome=DONE), act("DELETE")),
     "and forgotten": (launch(instance("success"), pod(SUCCEEDED, done=(PodAction.DELETE,)), outcome=DONE), Close()),
-    "a failed one's output is saved": (
+    "a failed one's output is not saved": (
         launch(STARTED, pod(failed("Error", node="n")), outcome=FAILURE),
-        act("SAVE_OUTPUT"),
+        act("MARK_DONE"),
     ),
     "a failed one is kept": (launch(STARTED, pod(failed("Error")), outcome=FAILURE), act("MARK_DONE")),
     "out of its successor's way": (
         launch(QUEUED, pod(failed("OutOfcpu")), outcome=Replace("why")),
         act("MARK_DONE_AND_REPLACED"),
     ),
-    "sidecars get their grace": (launch(instance("success"), pod(SIDECARS_LEFT), outcome=DONE), WaitUntil(109)),
-    "a kept pod's are then stopped": (launch(STARTED, saved(SIDECARS_LEFT, 5), outcome=FAILURE), act("STOP", True)),
+    "injected sidecars get ten seconds": (
+        launch(instance("success"), pod(SIDECARS_LEFT), outcome=DONE),
+        WaitUntil(109),
+    ),
+    "after the last of ours": (
+        launch(instance("success"), pod(SIDECARS_LEFT, 5, sidecars_ended_at=98), outcome=DONE),
+        WaitUntil(108),
+    ),
+    "which get an hour": (launch(instance("success"), pod(UPLOADING), outcome=DONE), WaitUntil(3699)),
+    "even if the task's container restarts": (
+        launch(instance("success"), pod(replace(UPLOADING, restarts=True)), outcome=DONE),
+        WaitUntil(3699),
+    ),
+    "or the pod is another scheduler's still": (
+        launch(instance("success"), pod(UPLOADING, owner="6", adopted_from="6"), outcome=DONE),
+        act("ADOPT", True),
+    ),
+    "a kept pod's are then stopped": (launch(STARTED, pod(SIDECARS_LEFT, 5), outcome=FAILURE), act("STOP", True)),
     "what cannot be stopped is deleted": (
-        launch(STARTED, saved(SIDECARS_LEFT, 5, refusals={PodAction.STOP: 1}), outcome=FAILURE),
+        launch(STARTED, pod(SIDECARS_LEFT, 5, refusals={PodAction.STOP: 1}), outcome=FAILURE),
         act("DELETE", True),
     ),
     "a refused delete backs off": (
@@ -225,7 +262,25 @@ CASES = {
         act("DELETE_UNSTARTED", True),
     ),
     "or if it has not started its task": (launch(QUEUED, pod(RUNNING), intent=Intent.REVOKE), act("DELETE", True)),
-    "but not if it may run the try anew": (launch(REQUEUED_AND_STARTED, pod(RUNNING), intent=Intent.REVOKE), WAIT),
+    "but not if it may run the try anew": (
+        launch(REQUEUED_AND_STARTED, pod(RUNNING), intent=Intent.REVOKE, started_on=""),
+        WAIT,
+    ),
+    "nor on a reading from before the revocation": (
+        launch(QUEUED, pod(PENDING), intent=Intent.REVOKE, read_before_withdrawal=NOW),
+        READ,
+    ),
+    "a pod that seems unstarted stays if a worker has begun the task": (
+        launch(None, pod(PENDING), outcome=Release(), started_on="10"),
+        WAIT,
+    ),
+    "unless that was another pod's": (
+        launch(
+            None, PodRecord(PodRef("ns", "task-new", "3"), "7", PENDING, 99), outcome=Release(), started_on="task-old"
+        ),
+        act("DELETE_UNSTARTED", True),
+    ),
+    "a requeue is asked for until it is done": (launch(QUEUED, outcome=Release(requeue=True)), Request.REQUEUE),
     "a finished task's pod that comes back goes": (launch(None, pod(RUNNING), intent=Intent.NONE), act("DELETE", True)),
     "a callback's pod stays until its result is saved": (
         launch(QUEUED, pod(SUCCEEDED), is_callback=True, outcome=DONE),

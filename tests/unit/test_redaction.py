@@ -17,7 +17,7 @@ def pod_with(*values):
 
 
 @given(texts)
-def test_44_any_text_becomes_one_short_line_without_secrets(text):
+def test_any_text_becomes_one_short_line_without_secrets(text):
     line = redact(text, pod_with("hunter2"))
     assert len(line) <= 2000
     assert not {unicodedata.category(character) for character in line} & {"Cc", "Cs", "Zl", "Zp"}

@@ -27,7 +27,9 @@ def refusal(capsys, monkeypatch):
 
 
 def rehearsal(*settings, warn=pytest.fail, local_settings=None):
-    return Rehearsal.read(argparse.Namespace(set=settings, template=None, local_settings=local_settings), warn)
+    return Rehearsal.read(
+        argparse.Namespace(set=settings, env=None, template=None, local_settings=local_settings), warn
+    )
 
 
 def test_settings_take_any_case_and_keep_their_values():

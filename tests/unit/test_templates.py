@@ -120,20 +120,44 @@ def test_error_names_file_line_and_cause_but_no_value(content, message):
     assert "hunter2" not in str(caught.value)
 
 
-def test_misspelt_field_gets_the_nearest_name():
-    template = Template.parse("pod.yaml", in_container("Image: x\nresorces: {}").encode())
-    assert [warning.split(", ", 1)[1] for warning in template.warnings] == [
-        "line 4: spec.containers[0].Image is not a pod field, and is ignored. Did you mean 'image'?",
-        "line 5: spec.containers[0].resorces is not a pod field, and is ignored. Did you mean 'resources'?",
-    ]
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (in_container("Image: x"), "line 4: spec.containers[0].Image is not a pod field. Did you mean 'image'?"),
+        (in_container("resorces: {}"), "Did you mean 'resources'?"),
+        (in_container("volumeMounts: [{name: a, mountPath: /a, readonly: true}]"), "Did you mean 'readOnly'?"),
+        (in_container("volumeMounts: [{name: a, mountPath: /a, subpath: b}]"), "Did you mean 'subPath'?"),
+        (in_container("securityContext: {runAsNonroot: true}"), "Did you mean 'runAsNonRoot'?"),
+        (in_container("securityContext: {fsGroup: 0}"), "securityContext.fsGroup is not a pod field"),
+        (
+            in_container('securityContext: {runAsUser: ""}'),
+            "line 4: spec.containers[0].securityContext.runAsUser must be",
+        ),
+        (
+            "spec: {containers: [], volumes: [{name: a, persistentVolumeclaim: {claimName: a}}]}",
+            "'persistentVolumeClaim'?",
+        ),
+        ("spec: {containers: [], volumes: [{name: a, disk: {}}]}", "spec.volumes[0].disk is not a pod field"),
+        ("spec: {containers: [], node-selector: {a: b}}", "Did you mean 'nodeSelector'?"),
+    ],
+)
+def test_field_that_is_surely_a_mistake_is_refused(text, words):
+    with pytest.raises(TemplateError) as refusal:
+        Template.parse("pod.yaml", text.encode())
+    assert words in str(refusal.value)
 
 
-def test_46_a_field_indented_with_no_break_spaces_is_named():
+def test_field_that_a_later_kubernetes_may_have_is_dropped_as_by_stock():
+    (warning,) = Template.parse("pod.yaml", in_container("restartPolicyWindow: 3").encode()).warnings
+    assert "line 4: spec.containers[0].restartPolicyWindow is not a pod field, and is ignored." in warning
+
+
+def test_a_field_indented_with_no_break_spaces_is_named():
     (warning,) = Template.parse("pod.yaml", "metadata:\n\xa0\xa0name: x\n".encode()).warnings
     assert "line 2 has a no-break space" in warning
 
 
-def test_36_what_an_author_may_set_stays_unless_the_pod_was_saved_from_a_cluster():
+def test_what_an_author_may_set_stays_unless_the_pod_was_saved_from_a_cluster():
     written = {
         "metadata": {"labels": {"team": "a", "map_index": "3"}, "finalizers": ["example.com/x"]},
         "spec": {"nodeName": "node-1", "activeDeadlineSeconds": 1, "containers": [{"name": "base"}]},
@@ -146,7 +170,7 @@ def test_36_what_an_author_may_set_stays_unless_the_pod_was_saved_from_a_cluster
     }
 
 
-def test_36_dropping_server_fields_leaves_shared_parts_alone():
+def test_dropping_server_fields_leaves_shared_parts_alone():
     metadata = {"name": "a", "resourceVersion": "7"}
     pod = {"metadata": metadata, "status": {"phase": "Running"}}
     assert drop_server_fields(pod) == ["metadata.resourceVersion", "status"]
@@ -168,7 +192,7 @@ def test_edited_and_swapped_files_are_used_within_a_second_and_parsed_once(tmp_p
     link = tmp_path / "pod.yaml"
 
     def swap(name):
-        (tmp_path / name).write_text(f"metadata: {{name: {name}, nme: x}}")
+        (tmp_path / name).write_text(f"metadata: {{name: {name}, colour: x}}")
         os.utime(tmp_path / name, (1, 1))  # neither date nor size gives it away
         link.unlink(missing_ok=True)
         link.symlink_to(name)

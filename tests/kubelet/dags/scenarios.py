@@ -121,6 +121,27 @@ scenario("plain_sidecar", sidecars=[shell("sidecar", FOREVER)])
 scenario("native_sidecar", init_containers=[shell("sidecar", FOREVER, restart_policy="Always")])
 scenario("sidecar_outlives_crash", kill_worker, sidecars=[shell("sidecar", FOREVER)])
 scenario("meshed", wait_for_release)
+UNTIL_RELEASED = "until [ -e $FOLDER/release ]; do sleep 0.1; done"
+scenario("sidecar_uploads", sidecars=[shell("sidecar", f"{UNTIL_RELEASED}; touch $FOLDER/uploaded")])
+scenario("sidecar_fails", sidecars=[shell("sidecar", f"{UNTIL_RELEASED}; exit 1")])
+# The kubelet reports nothing of a pod while a postStart hook runs.
+SLOW_HOOK = k8s.V1LifecycleHandler(
+    _exec=k8s.V1ExecAction(command=["sh", "-c", f"FOLDER=$AIRFLOW_HOME/runs/$RUN_ID; {UNTIL_RELEASED}"])
+)
+scenario(
+    "slow_post_start",
+    sidecars=[shell("sidecar", "touch $FOLDER/sidecar; sleep 5", lifecycle=k8s.V1Lifecycle(post_start=SLOW_HOOK))],
+)
+CRASH_ONCE = f'[ -e {HOME}/crashed ] && exec "$@"; touch {HOME}/crashed; exit 1'
+scenario(
+    "worker_crashes_once",
+    base={"command": ["/dumb-init", "--", "sh", "-c", CRASH_ONCE, "sh"]},
+    restart_policy="OnFailure",
+)
+PASSWORD = k8s.V1EnvVarSource(secret_key_ref=k8s.V1SecretKeySelector(name="password", key="password"))
+TELLS = shell("init", 'set -x; echo "$PASSWORD" > /dev/termination-log; exit 7')
+TELLS.env.append(k8s.V1EnvVar(name="PASSWORD", value_from=PASSWORD))
+scenario("init_tells_a_secret", init_containers=[TELLS])
 
 PINNED = {"fastpod": {"numa": "single-numa-node"}}
 scenario("whole_cpu", wait_for_release, config=PINNED, base=limits(cpu="1", memory="1Gi"))
