@@ -29,7 +29,7 @@ groups:
           runbook: docs/runbooks.md#fastpodunschedulable
 
       - alert: FastPodApiFailing
-        expr: sum without (scheduler, state, namespace) (airflow_fastpod_tasks{reason=~"api_unavailable|api_error"}) > 0
+        expr: sum without (scheduler, state, namespace) (airflow_fastpod_tasks{reason=~"api_unavailable|api_error|missing_right"}) > 0
         for: 3m
         labels: {severity: critical}
         annotations:

@@ -13,7 +13,7 @@ from airflow_fastpod.provider_info import EXECUTOR_PATH
 from airflow_fastpod.waits import WaitReason
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_generated_parts_are_current():
