@@ -1,6 +1,8 @@
 """Nothing that a container wrote is stored, and no rule of the user's is skipped."""
 
 import functools
+import re
+from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -36,6 +38,17 @@ def test_save_pod_output_puts_it_in_one_entry_and_nowhere_else(start, proxy):
     _, cause = crash_with_secrets(rig, proxy)
     assert rig.notes("pod output") == ["+ login hunter2\nTermination message: bad password swordfish"]
     assert "swordfish" not in repr([cause, rig.seen.lines])
+
+
+def test_changelogs_query_finds_stored_output_and_deletes_it(start, proxy):
+    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
+    columns, rows = re.search(r"(?s)```sql\s+(SELECT .*?) (FROM log.*?);", changelog).groups()
+    rig = start({"fastpod.save_pod_output": True})
+    crash_with_secrets(rig, proxy)
+    rig.until(lambda: rig.notes("pod output"))
+    assert "hunter2" in repr(rig.sql(f"{columns} {rows}"))
+    rig.sql(f"DELETE {rows}")
+    assert "hunter2" not in repr(rig.sql("SELECT * FROM log"))
 
 
 def forbid_root(pod):

@@ -1,8 +1,9 @@
 """Sidecars that outlive their task, or fail beside it."""
 
-from datetime import datetime, timedelta, timezone
+import time
 
 import pytest
+import time_machine
 
 from tests.support import kubelet
 from tests.support.pods import override
@@ -13,11 +14,6 @@ CONTAINERS = [{"name": "base"}, {"name": "upload", "image": "upload"}]
 UPLOADER = override(spec={"containers": CONTAINERS})
 UPLOADS = kubelet.container("upload", running={})
 QUICK_SWEEP = {"scheduler.orphaned_tasks_check_interval": 0.3}
-
-
-def ended_ago(seconds):
-    time = datetime.now(timezone.utc) - timedelta(seconds=seconds)
-    return kubelet.container(terminated={"finishedAt": time.strftime("%Y-%m-%dT%H:%M:%SZ")})
 
 
 @pytest.mark.parametrize("restart_policy", ["Never", "OnFailure", "Always"])
@@ -48,18 +44,18 @@ def test_stopping_our_sidecar_is_recorded(start, settings):
 
 def test_sidecars_keep_their_time_after_a_schedulers_death(start):
     dead = start()
-    swept, adopted, overdue = tasks = dead.launch(3, UPLOADER)
+    swept, adopted = tasks = dead.launch(2, UPLOADER)
     dead.die()
-    dead.move([swept, adopted], "success", kubelet.running(ended_ago(60), UPLOADS))
-    dead.move([overdue], "success", kubelet.running(ended_ago(3700), UPLOADS))
-    rig = start(QUICK_SWEEP)
+    dead.move(tasks, "success", kubelet.running(kubelet.exited(0), UPLOADS))
+    rig = start(QUICK_SWEEP, injected_sidecar_grace=0.1)
     assert rig.adopt(dead.orphans([adopted])) == []
-    rig.until(lambda: not rig.pods_of(overdue))
-    rig.run_for(1)
-    assert [is_stopped(rig, task) for task in tasks] == [False, False, True]
-    assert [(entry.event, entry.map_index) for entry in rig.audit] == [("pod sidecar stopped", 2)]
-    rig.move([swept, adopted], "success", kubelet.SUCCEEDED)
-    rig.until(lambda: not rig.pods())
+    rig.run_for(2)
+    assert [is_stopped(rig, task) for task in tasks] == [False, False]
+    rig.move([adopted], "success", kubelet.SUCCEEDED)
+    rig.until(lambda: not rig.pods_of(adopted))
+    with time_machine.travel(time.time() + 3601):
+        rig.until(lambda: not rig.pods_of(swept))
+    assert [(entry.event, entry.map_index) for entry in rig.audit] == [("pod sidecar stopped", 0)]
 
 
 SIDECAR_FAILED = {**kubelet.failed(), "containerStatuses": [kubelet.exited(0), kubelet.exited(1, name="upload")]}
