@@ -138,7 +138,7 @@ from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperato
 from airflow.sdk import DAG, task
 
 with DAG("operator"):
-    KubernetesPodOperator(task_id="pod", image="any", startup_timeout_seconds=5, on_finish_action="keep_pod")
+    KubernetesPodOperator(task_id="pod", namespace="airflow", image="any", startup_timeout_seconds=5)
 
     @task
     def look():

@@ -36,7 +36,7 @@ def test_faults_name_their_namespace_and_fix(install, cluster, namespace, new_na
     limited = new_namespace()
     role = {"rules": [{"apiGroups": [""], "resources": ["pods", "pods/log"], "verbs": ["create", "get", "list"]}]}
     cluster.admin.call("PATCH", f"/apis/rbac.authorization.k8s.io/v1/namespaces/{limited}/roles/pod-launcher", role)
-    (tmp_path / "pod.yaml").write_text("spec:\n  restartPolicy: Never\n  containers:\n  - name: base\n    imge: x\n")
+    (tmp_path / "pod.yaml").write_text("spec:\n  restartPolicy: Never\n  containers:\n  - name: base\n    picture: x\n")
     settings = {
         **ROOMY,
         "core.executor": f"KubernetesExecutor,{EXECUTOR_PATH}",
@@ -65,10 +65,17 @@ def test_faults_name_their_namespace_and_fix(install, cluster, namespace, new_na
         findings(result, "warning"),
         "Did you mean 'wait_for_quota'?",
         "[fast_pod] is ignored. Did you mean 'fastpod'?",
-        "line 5: spec.containers[0].imge is not a pod field, and is ignored. Did you mean 'image'?",
+        "line 5: spec.containers[0].picture is not a pod field, and is ignored.",
         f"in namespace {limited}, cannot list events",
         "default_pool has 128 slots",
     )
+
+
+def test_misspelt_field_is_a_fault(install, tmp_path):
+    (tmp_path / "pod.yaml").write_text("spec:\n  containers:\n  - name: base\n    imge: x\n")
+    result = doctor(install("", ROOMY), "--json", "--template", tmp_path / "pod.yaml")
+    assert result.returncode == 1
+    assert_lines(findings(result, "fault"), "line 4: spec.containers[0].imge is not a pod field. Did you mean 'image'?")
 
 
 def test_stock_installation_with_a_small_quota_and_shipped_limits(install, cluster, namespace):

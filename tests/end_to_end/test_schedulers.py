@@ -129,7 +129,8 @@ def log_in(airflow):
     ids=["stock", "cold", "reused"],
 )
 def test_running_task_that_is_cleared_runs_again(gated_run, cluster, namespace, settings):
-    airflow = gated_run({"a": None}, {**settings, "scheduler.task_instance_heartbeat_timeout": 3600})
+    timing = {"scheduler.task_instance_heartbeat_timeout": 3600, "core.default_task_retry_delay": 1}
+    airflow = gated_run({"a": None}, {**settings, **timing})
     query(airflow.database_url, "UPDATE slot_pool SET slots = 0")
     airflow.start_scheduler()
     if "fastpod.warm_pods" in settings:
