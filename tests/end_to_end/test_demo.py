@@ -84,7 +84,7 @@ def test_rehearsal_with_a_kept_sandbox_and_ctrl_c(tmp_path):
             )
             shell = subprocess.run(
                 ["bash", "-ec", script],
-                env={**clean_environment(), "AIRFLOW__A__B": "c"},
+                env={**clean_environment(), "HOME": str(tmp_path), "AIRFLOW__A__B": "c"},
                 capture_output=True,
                 text=True,
                 check=True,
