@@ -64,6 +64,19 @@ def test_terminating_pod_fails_its_task_only_once_the_heartbeats_stop(start):
     assert "stayed Terminating" in cause_of_failure(rig, task)
 
 
+@pytest.mark.every_version
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(AIRFLOW >= (3, 4), reason="a cleared task keeps its id")
+def test_cleared_task_is_reported_and_frees_its_slot_when_its_pod_ends(start):
+    rig = start()
+    (task,) = rig.launch()
+    pod = start_task(rig, task)
+    give_new_id(task, "restarting")
+    rig.set_status(pod, kubelet.SUCCEEDED)
+    assert rig.outcome(task) == ("restarting", None)
+    assert rig.slots == 0
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.skipif(AIRFLOW >= (3, 4), reason="a cleared task keeps its id")
 def test_task_that_was_cleared_while_its_scheduler_was_dead_keeps_its_pod(start):

@@ -11,6 +11,7 @@ import urllib3
 from airflow_fastpod.provider_info import EXECUTOR_PATH
 from airflow_fastpod.sandbox.postgres import query
 from tests.support.rig import label, wait_for
+from tests.support.versions import needs_airflow
 
 STOCK_EXECUTOR_PATH = "airflow.providers.cncf.kubernetes.executors.kubernetes_executor.KubernetesExecutor"
 # Each task notes that it has begun, and then waits until the test lets it end.
@@ -119,6 +120,7 @@ def log_in(airflow):
     return {"Authorization": f"Bearer {login.json()['access_token']}", "Accept": "application/json"}
 
 
+@needs_airflow(3, 1)  # under any executor, 3.0 leaves the task as `restarting` (apache/airflow#55045)
 @pytest.mark.parametrize(
     "settings",
     [
