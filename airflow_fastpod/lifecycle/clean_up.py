@@ -98,7 +98,8 @@ def _clean_up_ended(launch: Launch, pod: PodRecord, policy: Policy, now: float) 
             return WaitUntil(deadline)
     if not pod.sidecars_audited and (entry := sidecar_entry(pod.ref, state)):
         return entry
-    keep = policy.keeps_pod(failed=state.has_failure or bool(outcome and outcome.cause))
+    has_failed_the_task = isinstance(outcome, Release) and outcome.cause is not None
+    keep = policy.keeps_pod(failed=state.has_failure or has_failed_the_task)
     if keep and state.stopped:
         mark = PodAction.MARK_DONE_AND_REPLACED if _may_get_successor(launch) else PodAction.MARK_DONE
         is_marked = PodAction.MARK_DONE in pod.done or PodAction.MARK_DONE_AND_REPLACED in pod.done

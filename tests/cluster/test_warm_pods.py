@@ -183,6 +183,17 @@ def test_slow_pod_gets_a_cold_one_beside_it_and_the_first_to_start_counts(warm, 
     rig.until(lambda: not rig.pods_of(task))
 
 
+def test_slow_pod_that_runs_the_whole_task_first_is_not_kept_as_a_failure(warm):
+    rig, (idle,) = warm(warm_start=0.5)
+    (task,) = rig.queue()
+    cold_pod_of(rig, task)
+    start_on(rig, task, idle)
+    rig.set_rows([task], "success")
+    rig.set_status(idle, kubelet.SUCCEEDED)
+    assert rig.outcome(task)[0] == "success"
+    rig.until(lambda: is_gone(rig, idle) and not rig.pods_of(task))
+
+
 def test_reuse_stays_within_one_dag_and_the_limit(warm, proxy):
     rig, (idle,) = warm(max_tasks=3)
     for state in ("success", "deferred"):
