@@ -130,7 +130,7 @@ SLOW_HOOK = k8s.V1LifecycleHandler(
 )
 scenario(
     "slow_post_start",
-    sidecars=[shell("sidecar", "touch $FOLDER/sidecar; sleep 5", lifecycle=k8s.V1Lifecycle(post_start=SLOW_HOOK))],
+    sidecars=[shell("sidecar", f"{UNTIL_RELEASED}; sleep 2", lifecycle=k8s.V1Lifecycle(post_start=SLOW_HOOK))],
 )
 CRASH_ONCE = f'[ -e {HOME}/crashed ] && exec "$@"; touch {HOME}/crashed; exit 1'
 scenario(
