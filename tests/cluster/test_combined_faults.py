@@ -146,6 +146,6 @@ def test_callback_whose_pod_stays_pending_fails_in_the_end(start, adopted):
     if adopted:
         rig.die()
         rig = start(settings)
-    rig.until(lambda: recorded(rig, callback)[0] != "queued", 15)
+    rig.until(lambda: recorded(rig, callback)[0] != "queued")
     assert result(rig, callback)[0] == "failed"
     rig.until(lambda: not rig.pods() and not rig.executor.slots_occupied)

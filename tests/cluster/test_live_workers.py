@@ -1,5 +1,7 @@
 """Pods whose status says less than the task instance does. Nothing that still works is stopped."""
 
+import uuid
+
 import pytest
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.session import create_session
@@ -86,7 +88,8 @@ def test_task_that_was_cleared_while_its_scheduler_was_dead_keeps_its_pod(start)
     dead.die()
     give_new_id(task, "restarting")
     (orphan,) = dead.orphans([task], "restarting")
-    ((orphan.id,),) = dead.sql("SELECT id FROM task_instance WHERE run_id = %s", task.ti.run_id)
+    ((new_id,),) = dead.sql("SELECT id FROM task_instance WHERE run_id = %s", task.ti.run_id)
+    orphan.id = uuid.UUID(str(new_id))
     rig = start()
     assert rig.adopt([orphan]) == []
     rig.until_seen(Stage.RUNNING)

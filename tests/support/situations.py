@@ -108,7 +108,7 @@ def state_of(rig, task):
 
 
 def send_heartbeat(rig, task):
-    rig.sql("UPDATE task_instance SET last_heartbeat_at = now() WHERE id = %s", str(task.ti.id))
+    rig.sql("UPDATE task_instance SET last_heartbeat_at = current_timestamp(6) WHERE id = %s", str(task.ti.id))
 
 
 def take_rights(rig, namespace=None):
