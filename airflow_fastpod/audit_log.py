@@ -8,9 +8,10 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from airflow.models.log import Log
-from sqlalchemy import select, tuple_
+from sqlalchemy import select
 
 from airflow_fastpod import compat
+from airflow_fastpod.task_queries import key_columns, read_by_key
 
 POD_WAITING = "pod waiting"
 POD_FAILED = "pod failed"
@@ -27,7 +28,6 @@ POD_EVENTS = (
     "pod sidecar stopped",
     "pod sidecar failed",
 )
-_TASKS_PER_QUERY = 200  # the time to plan a query grows faster than its list
 
 _log: Any = Log.__table__
 
@@ -55,16 +55,11 @@ class TaskEntry(NamedTuple):
 def read_entries_of(
     execute: Callable[[Any], Iterable[Any]], tasks: Iterable[tuple[object, ...]], events: Collection[str]
 ) -> Iterator[TaskEntry]:
-    """Yield each task's entries of these events, oldest first. A task is its DAG, task id, run and map index."""
-    task = (_log.c.dag_id, _log.c.task_id, _log.c.run_id, _log.c.map_index)
+    """Return each task's entries of these events, oldest first. A task is its DAG, task id, run and map index."""
+    columns = (_log.c.try_number, compat.audit_id_column(_log), _log.c.dttm, _log.c.event, _log.c.extra)
     # The event is hidden from the planner, which would otherwise go over all its entries for every query.
-    query = select(*task, _log.c.try_number, compat.audit_id_column(_log), _log.c.dttm, _log.c.event, _log.c.extra)
-    query = query.where(_log.c.event.concat("").in_(events)).order_by(_log.c.id)
-    wanted = list(dict.fromkeys(tasks))
-    for start in range(0, len(wanted), _TASKS_PER_QUERY):
-        yield from map(
-            TaskEntry._make, execute(query.where(tuple_(*task).in_(wanted[start : start + _TASKS_PER_QUERY])))
-        )
+    query = select(*key_columns(_log), *columns).where(_log.c.event.concat("").in_(events)).order_by(_log.c.id)
+    return map(TaskEntry._make, read_by_key(execute, query, _log, tasks))
 
 
 def read_entries(connection: Any, ti: Any, events: Collection[str], try_number: int | None = None) -> list[AuditEntry]:

@@ -25,8 +25,6 @@ from kubernetes.client import ApiClient, Configuration, V1Pod
 from packaging.version import Version
 from sqlalchemy import null
 
-from airflow_fastpod.protocol import TaskName
-
 # The oldest and newest releases that the test matrix covers.
 TESTED_VERSIONS = {
     "apache-airflow": ("3.0.6", "3.4.0b2"),
@@ -292,18 +290,6 @@ def event_state(key: object, state: str) -> Any:
     if isinstance(key, str) or type(key).__name__ == "CallbackKey":
         return _first_available("airflow.utils.state.CallbackState")(state)
     return TaskInstanceState(state)
-
-
-def audit_row(task_instance_id: str, name: TaskName, event: str, text: str) -> Any:
-    row = _audit_model()(event=event, task_instance=TaskInstanceKey(*name), extra=text)
-    if task_instance_id and hasattr(row, "task_instance_id"):
-        row.task_instance_id = uuid.UUID(task_instance_id)
-    return row
-
-
-@cache
-def _audit_model() -> Any:
-    return _first_available("airflow.models.log.Log")
 
 
 def save_audit_rows(rows: list[Any], session: Any) -> None:

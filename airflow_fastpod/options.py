@@ -172,10 +172,8 @@ def _parse(option: Field[Any], text: str) -> Any:
     elif kind is str:
         value, allowed = lowered if _DNS_NAME.fullmatch(lowered) else None, "letters, digits, '-' and '.'"
     else:
-        allowed, (minimum, maximum) = (
-            f"a {'whole ' if kind is int else ''}number, {number_range(option)}",
-            rules["range"],
-        )
+        allowed = f"a {'whole ' if kind is int else ''}number, {number_range(option)}"
+        minimum, maximum = rules["range"]
         with contextlib.suppress(ValueError):
             number = kind(text)
             value = number if minimum <= number <= maximum or number == option.default else None

@@ -31,6 +31,10 @@ class TaskName(NamedTuple):
     try_number: int
     map_index: int
 
+    @property
+    def without_try(self) -> tuple[str, str, str, int]:
+        return self.dag_id, self.task_id, self.run_id, self.map_index
+
 
 NO_TASK = TaskName("", "", "", 0, -1)
 

@@ -155,10 +155,8 @@ def _read_recorded_waits(connection: Any, tasks: list[Task]) -> dict[str, Record
     waits: dict[str, RecordedWait] = {}
     parse = cache(Wait.from_audit_text)  # thousands of tasks have the same text
     for entry in read_entries_of(connection.execute, (key[:4] for key in by_key), [POD_WAITING]):
-        task, time = (
-            by_id.get(str(entry.task_instance_id)) if entry.task_instance_id else by_key.get(entry[:5]),
-            entry.time,
-        )
+        task = by_id.get(str(entry.task_instance_id)) if entry.task_instance_id else by_key.get(entry[:5])
+        time = entry.time
         # A deferred task resumes under the same try. What it waited for before it first started is over.
         if task and not (task.started_at and time < task.started_at) and (wait := parse(entry.text or "")):
             waits[task.id] = RecordedWait(wait, waits[task.id].since if task.id in waits else time)

@@ -54,6 +54,10 @@ class TaskInstance(NamedTuple):
     heartbeat_at: datetime | None = None
     has_new_id: bool = False  # a retry or a clearing has given the row another
 
+    @property
+    def short_hostname(self) -> str:
+        return (self.hostname or "").partition(".")[0]
+
 
 class AuditHistory(NamedTuple):
     """What the audit log says about a try, whichever scheduler wrote it."""
@@ -182,7 +186,7 @@ class Launch:
     @property
     def hostname(self) -> str:
         """The host that has last started the task."""
-        return ((self.task_instance and self.task_instance.hostname) or "").partition(".")[0]
+        return self.task_instance.short_hostname if self.task_instance else ""
 
     def was_started_by(self, pod: PodRef) -> bool:
         return hostnames.is_of_pod(self.hostname, pod)

@@ -391,7 +391,7 @@ def _record_worker(launch: Launch, instance: TaskInstance, now: float) -> None:
     heartbeat_at, queued_at = instance.heartbeat_at, launch.task.queued_at
     if heartbeat_at and heartbeat_at != (launch.task_instance and launch.task_instance.heartbeat_at):
         launch.heartbeat_seen_at = now
-    hostname = (instance.hostname or "").partition(".")[0]
+    hostname = instance.short_hostname
     if launch.started_on is None and (
         instance.state in ("running", "restarting")
         or (hostname and heartbeat_at and queued_at and heartbeat_at >= queued_at)

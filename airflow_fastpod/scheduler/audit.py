@@ -6,11 +6,14 @@ import functools
 import math
 import re
 import time
+import uuid
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from typing import Any
 
+from airflow.models.log import Log as LogRow
+from airflow.models.taskinstancekey import TaskInstanceKey
 from sqlalchemy.exc import DataError
 from sqlalchemy.orm import Session
 
@@ -55,7 +58,7 @@ class AuditLog:
         for task, event, text in entries:
             if not task.is_callback and task.name.dag_id:
                 cleaned = redact_lines(text, None, len(text)) if event == audit_log.POD_OUTPUT else clean_line(text)
-                self._unsaved.append(compat.audit_row(task.id, task.name, event, cleaned))
+                self._unsaved.append(_row(task, event, cleaned))
         self._log_first_of_each_event(entries)
 
     def step(self) -> None:
@@ -74,11 +77,9 @@ class AuditLog:
 
     def close(self) -> None:
         deadline, self._retry_at = time.monotonic() + _LAST_WRITE_SECONDS, -math.inf
-        while not self.is_saved and max(time.monotonic(), self._retry_at) < deadline:
+        while not self.is_saved and self._retry_at <= time.monotonic() < deadline:
             self.step()
             wait([self._work] if self._work else [], deadline - time.monotonic())
-            if self._retry_at > time.monotonic():
-                break
         if not self.is_saved:
             self._log.warn(f"{len(self._unsaved) + len(self._saving)} audit entries could not be saved.")
         self._connections.close()
@@ -115,6 +116,13 @@ class AuditLog:
                 self._log.warn(f"{whom}: {event}. {text}")
 
 
+def _row(task: Task, event: str, text: str) -> Any:
+    row: Any = LogRow(event=event, task_instance=TaskInstanceKey(*task.name), extra=text)
+    if task.id and hasattr(row, "task_instance_id"):  # from Airflow 3.4
+        row.task_instance_id = uuid.UUID(task.id)
+    return row
+
+
 def _save(rows: list[Any], connection: Any) -> None:
     with Session(connection) as session:
         compat.save_audit_rows(rows, session)
@@ -123,7 +131,7 @@ def _save(rows: list[Any], connection: Any) -> None:
 
 def read_histories(connections: Connections, tasks: Sequence[Task]) -> list[AuditHistory]:
     """Return what the audit log says about each task."""
-    places = [(*task.name[:3], task.name.map_index) for task in tasks]
+    places = [task.name.without_try for task in tasks]
     entries = defaultdict(list)
     for entry in audit_log.read_entries_of(connections.execute, places, _HISTORY_EVENTS):
         entries[entry[:4]].append(entry)

@@ -13,16 +13,16 @@ from airflow.models import taskinstance
 from airflow.models.dag_version import DagVersion
 from airflow.models.pool import Pool
 from airflow.models.tasklog import LogTemplate
-from sqlalchemy import Text, any_, bindparam, cast, func, select, tuple_, update
+from sqlalchemy import Text, any_, bindparam, cast, func, select, update
 from sqlalchemy.dialects import postgresql
 
 from airflow_fastpod import compat
 from airflow_fastpod.lifecycle.records import ACTIVE_STATES, Task, TaskInstance
 from airflow_fastpod.protocol import Timeouts
 from airflow_fastpod.scheduler.connections import Connections
+from airflow_fastpod.task_queries import key_columns, read_by_key
 
 _IDS_PER_QUERY = 30_000  # SQLite takes 32,766 parameters
-_KEYS_PER_QUERY = 200
 # Tables, not ORM classes: the ORM would double the cost of each row.
 _tasks: Any = taskinstance.TaskInstance.__table__
 _jobs: Any = Job.__table__
@@ -81,12 +81,8 @@ class Database:
 
     def _with_new_ids(self, tasks: list[Task]) -> dict[str, TaskInstance]:
         """Read by key the rows to which a retry or a clearing has given another id."""
-        ids = {(*task.name[:3], task.name.map_index): task.id for task in tasks}
-        key, keys = [_tasks.c[name] for name in ("dag_id", "task_id", "run_id", "map_index")], list(ids)
-        batches = (keys[start : start + _KEYS_PER_QUERY] for start in range(0, len(keys), _KEYS_PER_QUERY))
-        rows = (
-            row for batch in batches for row in self._execute(select(*key, *_COLUMNS).where(tuple_(*key).in_(batch)))
-        )
+        ids = {task.name.without_try: task.id for task in tasks}
+        rows = read_by_key(self._execute, select(*key_columns(_tasks), *_COLUMNS), _tasks, ids)
         return {ids[tuple(row[:4])]: TaskInstance._make((*row[4:], True)) for row in rows}
 
     def no_longer_queued(self, ids: list[str], job: int | None) -> set[str]:
