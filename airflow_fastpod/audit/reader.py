@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from airflow.models.log import Log
-from sqlalchemy import func, select
+from sqlalchemy import func, select, tuple_
 
 from airflow_fastpod import compat
 from airflow_fastpod.audit.events import decode
@@ -25,6 +25,8 @@ _ENTRIES = select(
     _log.c.event,
     _log.c.extra,
 ).order_by(_log.c.id)
+# The planner would otherwise go over all of an event's entries, and not look them up by task.
+_UNINDEXED_EVENT = _log.c.event.concat("")
 
 
 class SavedEntry(NamedTuple):
@@ -45,8 +47,13 @@ def read_entries_of(
     execute: Callable[[Any], Iterable[Any]], tasks: Iterable[tuple[object, ...]], events: Collection[str]
 ) -> Iterator[SavedEntry]:
     """Return each task's entries of these events, oldest first. A task is its DAG, task id, run and map index."""
-    # The event is hidden from the planner, which would otherwise go over all its entries for every query.
-    return map(_entry, read_by_key(execute, _ENTRIES.where(_log.c.event.concat("").in_(events)), _log, tasks))
+    return map(_entry, read_by_key(execute, _ENTRIES.where(_UNINDEXED_EVENT.in_(events)), _log, tasks))
+
+
+def read_entries_of_selected(connection: Any, tasks: Any, event: str) -> Iterator[SavedEntry]:
+    """The same for the tasks that a query selects. For thousands, that is far quicker than to list them."""
+    query = _ENTRIES.where(_UNINDEXED_EVENT.in_([event]), tuple_(*key_columns(_log)).in_(tasks))
+    return map(_entry, connection.execute(query))
 
 
 def read_entries(connection: Any, ti: Any, events: Collection[str], try_number: int | None = None) -> list[SavedEntry]:

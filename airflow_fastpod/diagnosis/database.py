@@ -18,7 +18,7 @@ from sqlalchemy import case, func, select
 
 from airflow_fastpod import compat
 from airflow_fastpod.audit.events import POD_WAITING, read_wait
-from airflow_fastpod.audit.reader import read_entries_of
+from airflow_fastpod.audit.reader import read_entries_of_selected
 from airflow_fastpod.diagnosis.snapshot import Dag, Pool, RecordedWait, Snapshot, TaskDefinition, TaskRow
 from airflow_fastpod.errors import FastPodError, suggest
 
@@ -148,7 +148,8 @@ def _read_recorded_waits(connection: Any, tasks: list[TaskRow]) -> dict[str, Rec
         (task.dag_id, task.task_id, task.run_id, task.map_index, task.try_number): task for task in waiting
     }
     waits: dict[str, RecordedWait] = {}
-    for entry in read_entries_of(connection.execute, (key[:4] for key in by_key), [POD_WAITING]):
+    keys = select(_tasks.c.dag_id, _tasks.c.task_id, _tasks.c.run_id, _INDEX).where(_tasks.c.state.in_(_NOT_STARTED))
+    for entry in read_entries_of_selected(connection, keys, POD_WAITING):
         task = by_id.get(str(entry.task_instance_id)) if entry.task_instance_id else by_key.get(entry[:5])
         time = entry.time
         # A deferred task resumes under the same try. What it waited for before it first started is over.

@@ -18,11 +18,10 @@ from airflow_fastpod.diagnosis.database import NoSuchTaskError, find_task
 from airflow_fastpod.diagnosis.snapshot import Viewer
 from airflow_fastpod.diagnosis.usage import read_usage
 from airflow_fastpod.errors import FastPodError
-from airflow_fastpod.kube.pod import Pod
 from airflow_fastpod.redaction import safe_traceback
 from airflow_fastpod.web.recent import Recent, Result
 
-_CLUSTER_SECONDS = 1.5
+_CLUSTER_SECONDS = 1.0
 _SLOW_CLUSTER = TaskPods({}, ["The cluster is slow to list pods, so for now reasons come from the audit log."])
 _USAGE_REST = 20  # so that an open page keeps the database busy for a twentieth of the time at most
 
@@ -57,17 +56,18 @@ class Reports:
 
     def _status(self, viewer: Viewer) -> Result:
         live, recent = self._live, self._recent
-        recent.read_within(0, "pods", self._read_all_pods)  # meanwhile the database is read
+        recent.read_within(0, "pods", live.read_pods)  # meanwhile the database is read
+        recent.read_within(0, "pool", live.read_pool)
         snapshot = recent.read("snapshot", live.read_snapshot)
-        found = recent.read_within(_CLUSTER_SECONDS, "pods", self._read_all_pods)
-        (task_pods, pool), pods_read_at, _ = found or Result((_SLOW_CLUSTER, []), snapshot.read_at, 0)
+        pods = recent.read_within(_CLUSTER_SECONDS, "pods", live.read_pods) or snapshot._replace(value=_SLOW_CLUSTER)
+        pool = recent.read_within(_CLUSTER_SECONDS, "pool", live.read_pool) or snapshot._replace(value=[])
 
         def describe() -> dict[str, Any]:
-            summary = live.summarize(task_pods.added_to(snapshot.value), viewer)
-            return {**summary.as_json(), "warm_pods": live.describe_warm_pods(pool, viewer)}
+            summary = live.summarize(pods.value.added_to(snapshot.value), viewer)
+            return {**summary.as_json(), "warm_pods": live.describe_warm_pods(pool.value, viewer)}
 
-        status = recent.read((viewer, snapshot.read_at, pods_read_at), describe)
-        return status._replace(read_at=min(snapshot.read_at, pods_read_at))
+        times = snapshot.read_at, pods.read_at, pool.read_at
+        return recent.read((viewer, times), describe)._replace(read_at=min(times))
 
     def _usage(self, viewer: Viewer, days: float) -> Result:
         usage = self._recent.read(days, partial(_read_usage, days), rest=_USAGE_REST)
@@ -75,9 +75,9 @@ class Reports:
         return usage._replace(value={**usage.value, "tasks": tasks})
 
     def _task(self, viewer: Viewer, dag_id: str, task_id: str, run_id: str, map_index: int) -> Result:
-        def read_pods(*arguments: Any) -> TaskPods:
-            key = (dag_id, task_id, map_index) if arguments else "task pods"
-            found = self._recent.read_within(_CLUSTER_SECONDS, key, partial(live.read_pods, *arguments))
+        def read_pods(*own: Any) -> TaskPods:
+            key = (dag_id, task_id, map_index) if own else "pods"
+            found = self._recent.read_within(_CLUSTER_SECONDS, key, partial(live.read_pods, *own))
             return found.value if found else _SLOW_CLUSTER
 
         with connect() as connection:
@@ -86,14 +86,10 @@ class Reports:
         snapshot = self._recent.read("snapshot", live.read_snapshot)
         return snapshot._replace(value=live.describe_task(task, snapshot.value, viewer, read_pods))
 
-    def _read_all_pods(self) -> tuple[TaskPods, list[Pod]]:
-        pods = self._live.read_pods()
-        return pods, [] if pods.errors and not pods.pods else self._live.read_pool()
-
 
 def _read_dag_ids() -> set[str]:
     with connect() as connection:
-        return set(connection.execute(select(DagModel.dag_id)).scalars())
+        return set(connection.execute(select(DagModel.__table__.c.dag_id)).scalars())
 
 
 def _read_usage(days: float) -> dict[str, Any]:
