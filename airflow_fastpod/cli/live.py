@@ -79,8 +79,7 @@ class LiveAirflow:
         """Summarize the tasks that run on Kubernetes."""
         is_ours, diagnoser = cache(self._routing.kubernetes_entry), Diagnoser(snapshot, viewer)
         tasks = (t for t in diagnoser.visible.snapshot.tasks if is_ours(snapshot.teams.get(t.dag_id), t.executor))
-        summary = summarize(diagnoser, tasks)
-        return summary._replace(warnings=[*summary.warnings, *missing_usage(viewer)])
+        return summarize(diagnoser, tasks)._replace(unmeasured_tries=_count_unmeasured_tries(viewer))
 
     def describe_warm_pods(self, pods: list[Pod], viewer: Viewer = OPERATOR) -> dict[str, Any] | None:
         """Describe the warm pools, unless nothing shows that there is one. Our settings may not be the scheduler's."""
@@ -128,12 +127,12 @@ def read_task_report(dag_id: str, task_id: str, run_id: str | None, map_index: i
     return live.describe_task(task, live.read_snapshot(), OPERATOR, live.read_pods)
 
 
-def missing_usage(viewer: Viewer = OPERATOR) -> list[str]:
+def _count_unmeasured_tries(viewer: Viewer) -> int:
+    if not viewer.reads_audit_log:
+        return 0
     since = datetime.now(timezone.utc) - timedelta(hours=1)
     with connect() as connection:
-        count = sum(count_entries(connection, USAGE_MISSING, "text", since, viewer.may_read).values())
-    text = f"In the last hour, {count} tries gave no usage. A container with a command of its own is not measured."
-    return [text] if count and viewer.reads_audit_log else []
+        return sum(count_entries(connection, USAGE_MISSING, "text", since, viewer.may_read).values())
 
 
 def _pod_selectors(task: TaskRow) -> list[str]:

@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _print_tasks(summary: Summary) -> None:
     console = output.console()
-    for warning in summary.warnings:
+    for warning in summary.warnings + summary.usage_warnings:
         console.print(output.text(warning, "yellow"), soft_wrap=True)
     console.print("Tasks: " + ", ".join(f"{count} {state}" for state, count in summary.totals.items()), style="bold")
     if not summary.groups:

@@ -36,9 +36,16 @@ class Summary(NamedTuple):
     slot_holders: list[dict[str, Any]]
     queues: list[dict[str, Any]]
     warnings: list[str]
+    unmeasured_tries: int = 0  # in the last hour
+
+    @property
+    def usage_warnings(self) -> list[str]:
+        text = f"In the last hour, {self.unmeasured_tries} tries gave no usage."
+        return [f"{text} A container with a command of its own is not measured."] if self.unmeasured_tries else []
 
     def as_json(self) -> dict[str, Any]:
-        return {**self._asdict(), "groups": [group._asdict() for group in self.groups]}
+        groups = [group._asdict() for group in self.groups]
+        return {**self._asdict(), "groups": groups, "warnings": self.warnings + self.usage_warnings}
 
 
 def summarize(diagnoser: Diagnoser, tasks: Iterable[TaskRow]) -> Summary:

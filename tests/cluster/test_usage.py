@@ -5,7 +5,9 @@ import json
 import pytest
 from kubernetes.client import V1Container, V1Pod, V1PodSpec, V1ResourceRequirements
 
+from airflow_fastpod.cli.checks.workload import check_waiting_tasks
 from airflow_fastpod.cli.live import read_summary, read_task_report
+from airflow_fastpod.cli.main import main
 from airflow_fastpod.diagnosis.connection import connect
 from airflow_fastpod.diagnosis.usage import read_usage
 from airflow_fastpod.warm.contract import CLAIM_ID_LENGTH, USAGE_LINE
@@ -38,7 +40,13 @@ def usage(*arguments, **filters):
         return read_usage(connection, *arguments, **filters)["tasks"]
 
 
-def test_each_try_is_recorded_once_and_advised_on(start):
+def printed(capsys, *arguments):
+    with pytest.raises(SystemExit, match="0"):
+        main(["usage", *arguments])
+    return " ".join(capsys.readouterr().out.split())
+
+
+def test_each_try_is_recorded_once_and_advised_on(start, capsys):
     rig = start(ON)
     tasks = rig.launch(6, SIZED, dag_id=rig.namespace, queue="heavy")
     for number, task in enumerate(tasks):
@@ -53,6 +61,8 @@ def test_each_try_is_recorded_once_and_advised_on(start):
     assert (task["tries"], task["peak_memory_bytes"], task["throttled_seconds"]) == (6, 500 * MIB, 0.6)
     assert task["advice"] == {"requests": {"cpu": "250m", "memory": "576Mi"}, "limits": {"memory": "2Gi"}}
     assert (usage(1, rig.namespace, "heavy"), usage(1, rig.namespace, "light"), usage(1e-9)) == ([task], [], [])
+    assert f"{rig.namespace}.task 6 500Mi 250m 1Gi, 1 576Mi, 250m" in printed(capsys, "--dag", rig.namespace)
+    assert "No such try has been measured" in printed(capsys, "--dag", rig.namespace, "--queue", "light")
 
 
 def test_oom_kill_counts_as_the_limit_and_no_reading_is_a_cause(start):
@@ -75,7 +85,8 @@ def test_missing_or_forged_reading_harms_no_task_and_is_reported(start, message)
     assert rig.outcome(task)[0] == "success"
     text = "The task's container has ended without saying what it used."
     assert entries(rig, task) == [("usage missing", {"text": text})]
-    assert any("tries gave no usage" in warning for warning in read_summary().warnings)
+    assert any("tries gave no usage" in warning for warning in read_summary().as_json()["warnings"])
+    assert [each.level for each in check_waiting_tasks() if "tries gave no usage" in each.message] == ["warning"]
 
 
 def test_nothing_is_recorded_by_default(start):

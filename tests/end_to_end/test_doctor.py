@@ -113,3 +113,15 @@ def test_what_would_stop_the_executor(install, cluster, case):
     assert result.returncode == 1
     assert_lines(findings(result, "fault"), words)
     assert "hunter2" not in result.stdout + result.stderr
+
+
+def test_doctor_and_diff_name_a_container_that_cannot_be_measured(install, tmp_path):
+    template = tmp_path / "pod.yaml"
+    template.write_text("spec: {restartPolicy: Never, containers: [{name: base, image: airflow, command: [/start]}]}")
+    dags = "from airflow.sdk import DAG, BaseOperator\nwith DAG('etl'): BaseOperator(task_id='load')"
+    airflow = install(dags, {"fastpod.measure_usage": True})
+    assert "usage: tasks of the default template are measured " in findings(doctor(airflow, "--json"), "ok")
+    warnings = findings(doctor(airflow, "--template", template, "--json"), "warning")
+    assert any(each.startswith("usage: no task of the default template is measured") for each in warnings)
+    diff = run("fastpod", "diff", "--template", template, "--json", environment=airflow.environment)
+    assert_lines(findings(diff, "warning"), "etl.load: it is not measured")

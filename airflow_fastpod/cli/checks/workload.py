@@ -12,7 +12,7 @@ from airflow.models.pool import Pool
 from airflow_fastpod.audit.events import TRY_NOT_GIVEN_BACK
 from airflow_fastpod.audit.reader import count_entries
 from airflow_fastpod.cli.findings import Finding
-from airflow_fastpod.cli.live import missing_usage, read_summary
+from airflow_fastpod.cli.live import read_summary
 from airflow_fastpod.diagnosis import database
 from airflow_fastpod.diagnosis.connection import DatabaseError, connect
 from airflow_fastpod.protocol import WaitReason
@@ -47,7 +47,7 @@ def check_throughput() -> Iterator[Finding]:
 def check_waiting_tasks() -> Iterator[Finding]:
     """Warn of each group of tasks that has waited long for its pods. Airflow's own limits are no fault."""
     try:
-        summary, unmeasured = read_summary(), missing_usage()
+        summary = read_summary()
     except DatabaseError as error:
         yield Finding("skipped", "tasks", f"it is unknown whether any wait. {error}")
         return
@@ -61,9 +61,9 @@ def check_waiting_tasks() -> Iterator[Finding]:
         count = "1 task waits" if group.tasks == 1 else f"{group.tasks} tasks wait"
         message = f"{place}{count} ({group.reason}), for up to {group.oldest_wait_seconds} s: {group.detail}"
         yield Finding("warning", "tasks", message, group.fix or "see `fastpod status`")
-    yield from (Finding("warning", "usage", text, "`fastpod diff` names such tasks") for text in unmeasured)
-    if unread := [text for text in summary.warnings if text not in unmeasured]:
-        yield Finding("skipped", "tasks", " ".join(unread))
+    yield from (Finding("warning", "usage", text, "`fastpod diff` names such tasks") for text in summary.usage_warnings)
+    if summary.warnings:
+        yield Finding("skipped", "tasks", " ".join(summary.warnings))
     elif not stuck:
         yield Finding("ok", "tasks", f"none has waited {_LONG_WAIT_SECONDS} s for its pod")
 

@@ -7,7 +7,6 @@ const PERIODS = { 1: "Last day", 7: "Last 7 days", 30: "Last 30 days", 90: "Last
 const chosen = { days: 30, filter: "", column: null, isDescending: true, opened: new Set() };
 
 const nameOf = (task) => `${task.dag_id}.${task.task_id}`;
-const waste = (task) => task.wasted_gib_hours + 4 * task.wasted_core_hours;
 // Each has its cell, and what it is sorted by.
 const COLUMNS = {
   Task: [taskLink, nameOf],
@@ -16,7 +15,7 @@ const COLUMNS = {
   "Memory request": [(task) => orNone(bytes, task.memory_request_bytes), (task) => task.memory_request_bytes],
   "CPU, p95": [(task) => cores(task.cpu_millicores), (task) => task.cpu_millicores],
   "CPU request": [(task) => orNone(cores, task.cpu_request_millicores), (task) => task.cpu_request_millicores],
-  "Risk or waste": [riskOrWaste, (task) => task.risks.length * 1e12 + waste(task)],
+  "Risk or waste": [riskOrWaste, (task) => -task.rank],
   "Advised requests": [advice, (task) => parseInt(task.advice?.requests.memory ?? 0)],
 };
 
@@ -35,7 +34,9 @@ export function draw(report, redraw) {
   if (!report.tasks.length) {
     return [element("p", {}, "No try has been measured in this period. [fastpod] measure_usage = True turns that on.")];
   }
-  const tasks = report.tasks.filter((task) => nameOf(task).toLowerCase().includes(chosen.filter.toLowerCase()));
+  const tasks = report.tasks
+    .map((task, rank) => ({ ...task, rank })) // the worst comes first
+    .filter((task) => nameOf(task).toLowerCase().includes(chosen.filter.toLowerCase()));
   if (chosen.column) {
     const key = COLUMNS[chosen.column][1];
     tasks.sort((a, b) => ((key(a) > key(b)) - (key(a) < key(b))) * (chosen.isDescending ? -1 : 1));
