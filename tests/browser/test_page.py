@@ -131,6 +131,5 @@ def test_user_learns_nothing_beyond_their_rights(site, log_in, screenshot):
         403,
         False,
     )
-    account = {"username": "public", "password": site.airflow.password}
-    token = urllib3.request("POST", f"{site.url}/auth/token", json=account, timeout=60).json()["access_token"]
+    token = site.airflow.log_in("public")
     assert tab.request.get(f"{site.url}/fastpod/api/status", headers={"Authorization": f"Bearer {token}"}).status == 403

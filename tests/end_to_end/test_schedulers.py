@@ -6,7 +6,6 @@ from collections import Counter
 
 import psutil
 import pytest
-import urllib3
 
 from airflow_fastpod.devtools.sandbox.postgres import query
 from airflow_fastpod.provider_info import EXECUTOR_PATH
@@ -110,12 +109,6 @@ def test_upgrade_and_rollback_with_tasks_in_flight(gated_run, cluster, namespace
     finish_with_each_task_run_once(airflow, cluster, namespace, tasks)
 
 
-def log_in(airflow):
-    account = {"username": "admin", "password": airflow.password}
-    login = urllib3.request("POST", f"{airflow.url}/auth/token", json=account, timeout=60)
-    return {"Authorization": f"Bearer {login.json()['access_token']}", "Accept": "application/json"}
-
-
 def jobs(airflow):
     return [
         job for (job,) in query(airflow.database_url, "SELECT id FROM job WHERE job_type = 'SchedulerJob' ORDER BY id")
@@ -132,10 +125,9 @@ def test_alias_beside_local_executor_with_live_logs(gated_run, cluster, namespac
     assert sorted(begun(airflow)) == ["by_alias True", "by_default True", "locally None"]
     assert all("airflow-fastpod/launch" in pod["metadata"]["annotations"] for pod in cluster.admin.pods(namespace))
 
-    headers = log_in(airflow)
     ((run_id,),) = query(airflow.database_url, "SELECT run_id FROM dag_run")
-    url = f"{airflow.url}/api/v2/dags/gated/dagRuns/{run_id}/taskInstances/by_alias/logs/1"
-    log = json.dumps(urllib3.request("GET", url, headers=headers, timeout=60).json())
+    path = f"/api/v2/dags/gated/dagRuns/{run_id}/taskInstances/by_alias/logs/1"
+    log = json.dumps(airflow.call("GET", path, airflow.log_in()).json())
     assert "Found logs through kube API" in log
     assert "hello from by_alias" in log
 

@@ -43,9 +43,7 @@ def fastpod(airflow, *arguments, **environment):
 
 
 def get(airflow, path):
-    credentials = {"username": "admin", "password": airflow.password}
-    token = urllib3.request("POST", f"{airflow.url}/auth/token", json=credentials, timeout=60).json()["access_token"]
-    headers = {"Authorization": f"Bearer {token}", "Accept": "application/x-ndjson"}
+    headers = {"Authorization": f"Bearer {airflow.log_in()}", "Accept": "application/x-ndjson"}
     return urllib3.request("GET", airflow.url + path, headers=headers, timeout=120)
 
 

@@ -7,7 +7,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import urllib3
 
 from airflow_fastpod.devtools.sandbox.cluster import Cluster
 from airflow_fastpod.devtools.sandbox.installation import Installation
@@ -75,10 +74,7 @@ class Site:
         with pytest.MonkeyPatch.context() as patch:
             patch.setitem(self.airflow.environment, "AIRFLOW__LOGGING__LOGGING_CONFIG_CLASS", _WITH_POD_EVENTS)
             self.airflow.start_api_server()
-        login = {"username": "admin", "password": self.airflow.password}
-        self._token = urllib3.request("POST", f"{self.airflow.url}/auth/token", json=login, timeout=60).json()[
-            "access_token"
-        ]
+        self._token = self.airflow.log_in()
         self.node = self.scheduler = self._scheduler_settings = None
         self._runs = []
 
@@ -101,10 +97,7 @@ class Site:
 
     def rest(self, method, path, body=None):
         """Call Airflow's REST API."""
-        headers = {"Authorization": f"Bearer {self._token}", "Accept": "application/json"}
-        reply = urllib3.request(method, f"{self.airflow.url}/api/v2{path}", json=body, headers=headers, timeout=120)
-        assert reply.status < 300, reply.data
-        return reply.json()
+        return self.airflow.call(method, f"/api/v2{path}", self._token, body).json()
 
     def sql(self, statement, *parameters):
         return query(self.airflow.database_url, statement, *parameters)

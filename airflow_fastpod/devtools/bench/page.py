@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import jwt
-import urllib3
 
 from airflow_fastpod.devtools.bench.many_dags import add_dags
 from airflow_fastpod.devtools.bench.plan import FASTPOD
@@ -47,16 +46,15 @@ def page(scenario: Scenario) -> None:
 
 def _measure(scenario: Scenario, case: str, airflow: Installation, task_id: str) -> None:
     scenario.say(case)
-    call = partial(_call, urllib3.PoolManager(maxsize=_PAGES + 1, timeout=120), airflow.url)
     now = int(time.time())
     claims = {"sub": task_id, "aud": "urn:airflow.apache.org:task", "iss": airflow.settings["api_auth.jwt_issuer"]}
     claims |= {"iat": now, "nbf": now, "exp": now + 3600}
     token = jwt.encode(claims, str(airflow.settings["api_auth.jwt_secret"]), "HS512")
-    beat = partial(call, "PUT", f"/execution/task-instances/{task_id}/heartbeat", token, {"hostname": "pod", "pid": 1})
+    heartbeat_path = f"/execution/task-instances/{task_id}/heartbeat"
+    beat = partial(airflow.call, "PUT", heartbeat_path, token, {"hostname": "pod", "pid": 1})
     for _ in range(scenario.run.load.slow_repeats):
         server = airflow.start_api_server()
-        login = call("POST", "/auth/token", "", {"username": "admin", "password": airflow.password}).json()
-        show = partial(call, "GET", "/fastpod/api/status", login["access_token"])
+        show = partial(airflow.call, "GET", "/fastpod/api/status", airflow.log_in())
         beat()
         scenario.record(case, "heartbeat p99, no page", "ms", _time_heartbeats(beat))
         scenario.record(case, "first answer, with the reader's start", "s", _time(show))
@@ -73,13 +71,6 @@ def _measure(scenario: Scenario, case: str, airflow: Installation, task_id: str)
                 closed.set()
             scenario.record(case, "oldest answer", "s", max(ages))
         server.stop()
-
-
-def _call(pool: urllib3.PoolManager, url: str, method: str, path: str, token: str, body: Any = None) -> Any:
-    reply = pool.request(method, url + path, json=body, headers={"Authorization": f"Bearer {token}"} if token else {})
-    if reply.status >= 300:
-        raise FastPodError(f"Airflow answered {reply.status} to {method} {path}: {reply.data[:300]!r}")
-    return reply
 
 
 def _time(work: Callable[[], object]) -> float:

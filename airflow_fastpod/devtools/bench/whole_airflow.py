@@ -14,15 +14,12 @@ from functools import cached_property
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-import urllib3
-
 from airflow_fastpod.devtools.bench.plan import Contender
 from airflow_fastpod.devtools.bench.scenario import TIMEOUT_SECONDS, Scenario
 from airflow_fastpod.devtools.sandbox.binaries import conda_prefix
 from airflow_fastpod.devtools.sandbox.installation import Installation
 from airflow_fastpod.devtools.sandbox.postgres import query
 from airflow_fastpod.devtools.sandbox.processes import Program, free_port
-from airflow_fastpod.errors import FastPodError
 from airflow_fastpod.kube.labels import OWNER_LABEL
 from airflow_fastpod.provider_info import EXECUTOR_PATH
 
@@ -114,7 +111,7 @@ class WholeAirflow:
 
     def trigger(self, dag_id: str, run_id: str, **conf: object) -> None:
         body = {"dag_run_id": run_id, "logical_date": None, "conf": conf}
-        self._post(f"/api/v2/dags/{dag_id}/dagRuns", body, self._login)
+        self.airflow.call("POST", f"/api/v2/dags/{dag_id}/dagRuns", self._token, body)
 
     def pods(self) -> list[Any]:
         return self.scenario.admin.pods(self.namespace)
@@ -164,15 +161,8 @@ class WholeAirflow:
         return query(self.scenario.database, statement, *parameters)
 
     @cached_property
-    def _login(self) -> dict[str, str]:
-        reply = self._post("/auth/token", {"username": "admin", "password": self.airflow.password}, {})
-        return {"Authorization": f"Bearer {reply['access_token']}"}
-
-    def _post(self, path: str, body: Any, headers: dict[str, str]) -> Any:
-        reply = urllib3.request("POST", self.airflow.url + path, json=body, headers=headers, timeout=120)
-        if reply.status >= 300:
-            raise FastPodError(f"Airflow answered {reply.status} to POST {path}: {reply.data[:300]!r}")
-        return reply.json()
+    def _token(self) -> str:
+        return self.airflow.log_in()
 
 
 def is_ready(pod: Any) -> bool:

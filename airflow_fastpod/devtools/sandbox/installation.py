@@ -20,6 +20,7 @@ from airflow_fastpod.devtools.sandbox.kubelet.plan import NODE_ADDRESS
 from airflow_fastpod.devtools.sandbox.kubelet.process import start_process
 from airflow_fastpod.devtools.sandbox.postgres import query
 from airflow_fastpod.devtools.sandbox.processes import Program, Workspace, clean_environment, free_port
+from airflow_fastpod.errors import FastPodError
 from airflow_fastpod.provider_info import EXECUTOR_PATH
 
 WORKER_IMAGE = "apache/airflow"
@@ -93,6 +94,7 @@ class Installation:
         self.password = secrets.token_urlsafe(12)
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
+        self._connections = urllib3.PoolManager(maxsize=32, timeout=120)
         self.template_file = self.home / "worker.json"
         self.template_file.write_text(json.dumps(WORKER_TEMPLATE))
         (self.home / "passwords.json").write_text(json.dumps({"admin": self.password}))
@@ -196,6 +198,19 @@ class Installation:
         )
         config = {"maxPods": pods or default_pod_capacity(), **(config or {})}
         return kubelet.start(self._workspace, self._cluster, worker, config, start_on_machine)
+
+    def log_in(self, username: str = "admin") -> str:
+        """Return a token for the API server."""
+        account = {"username": username, "password": self.password}
+        return str(self.call("POST", "/auth/token", "", account).json()["access_token"])
+
+    def call(self, method: str, path: str, token: str, body: Any = None) -> Any:
+        """Return the API server's reply. Raises FastPodError unless that is a success."""
+        headers = {"Accept": "application/json", **({"Authorization": f"Bearer {token}"} if token else {})}
+        reply = self._connections.request(method, self.url + path, json=body, headers=headers)
+        if reply.status >= 300:
+            raise FastPodError(f"Airflow answered {reply.status} to {method} {path}: {reply.data[:300]!r}")
+        return reply
 
     def tasks(self) -> list[TaskResult]:
         """Return the latest try of every task instance."""
