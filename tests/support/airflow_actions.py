@@ -59,7 +59,9 @@ def _api():
     if not hasattr(server.app.state, "dag_bag"):  # Airflow 3.0
         server.app.state.dag_bag = create_dag_bag()
     with patch.object(supervisor, "in_process_api_server", lambda: server):
-        return supervisor.InProcessTestSupervisor._api_client()
+        client = supervisor.InProcessTestSupervisor._api_client()
+    client.server = server  # on Airflow 3.2, it shuts down once nothing refers to it
+    return client
 
 
 def _call(task, method, path, **body):
