@@ -16,6 +16,7 @@ from airflow_fastpod.pods.sample_workload import make_workload
 from tests.support import airflow_actions, kubelet
 from tests.support.fault_proxy import CUT, LOSE_REPLY, Delay, first, refusal
 from tests.support.rig import label
+from tests.support.versions import AIRFLOW
 from tests.support.waiting import wait_for
 
 
@@ -83,6 +84,8 @@ def test_adoption_prefers_the_live_pod_and_reads_every_page(start, proxy):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("kinds", [(KubernetesExecutor, None), (None, KubernetesExecutor)], ids=["upgrade", "rollback"])
 def test_stock_and_fastpod_adopt_each_others_pods(start, cluster, kinds):
+    if kinds[1] and AIRFLOW == (3, 2):
+        pytest.skip("on Airflow 3.2, stock ends the scheduler whenever it adopts a task")
     direct = {"kubernetes_executor.config_file": cluster.kubeconfig()}
     old = start(direct, kind=kinds[0])
     tasks = old.launch(3)
