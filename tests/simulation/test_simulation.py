@@ -12,7 +12,7 @@ from tests.simulation.simulate import Simulation
 SEEDS, BATCH = int(os.environ.get("FASTPOD_SEEDS", "200")), 25
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")  # a freeze for each test would keep all their garbage
 def _without_airflows_heap():
     gc.freeze()
     yield
