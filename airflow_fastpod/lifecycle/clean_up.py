@@ -124,6 +124,8 @@ def _clean_up_live(launch: Launch, pod: PodRecord, policy: Policy, now: float) -
     if pod.state.is_warm:
         if is_unstarted and not pod.state.node and PodAction.DELETE_UNPLACED not in pod.done:
             return act(launch, pod, PodAction.DELETE_UNPLACED, policy, now)
+        if is_unstarted and launch.read_at <= launch.read_before_withdrawal:
+            return Request.READ_TASK_INSTANCE  # before the task's next turn overwrites the host name
         return (
             act(launch, pod, PodAction.ADOPT, policy, now)
             if pod.is_being_adopted

@@ -9,7 +9,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from airflow_fastpod.audit import events
-from airflow_fastpod.lifecycle.actions import Action, AuditDisruption, FreeSlot, Request, WaitUntil
+from airflow_fastpod.lifecycle import hostnames
+from airflow_fastpod.lifecycle.actions import Action, AuditDisruption, FreeSlot, Replace, Request, WaitUntil
 from airflow_fastpod.lifecycle.records import Launch, PodRecord, Policy, Status
 from airflow_fastpod.lifecycle.steps import read_after
 from airflow_fastpod.protocol import PodState, TaskName
@@ -42,7 +43,7 @@ def follow_disruption(launch: Launch, pod: PodRecord, planned: Action, policy: P
         return Request.READ_TASK_INSTANCE
     status, state = launch.status(policy.job), launch.task_instance and launch.task_instance.state
     has_failed = status is Status.GONE or (status is Status.FINISHED and state in _FAILED_STATES)
-    if not (launch.may_have_run_in(pod.ref) and (has_failed or (state == "running" and status is Status.STARTED))):
+    if not (_has_run_in(launch, pod) and (has_failed or (state == "running" and status is Status.STARTED))):
         return planned
     if not launch.disruption_audited:
         return AuditDisruption(f"The cluster takes pod {pod.ref} away: {pod.state.taken_away}")
@@ -53,6 +54,13 @@ def follow_disruption(launch: Launch, pod: PodRecord, planned: Action, policy: P
     if isinstance(planned, WaitUntil) and planned.time > (next_read := launch.read_at + _POLL_SECONDS):
         return read_after(launch, next_read, now) or planned
     return planned
+
+
+def _has_run_in(launch: Launch, pod: PodRecord) -> bool:
+    """Once a pod has been replaced, the worker is taken for its successor's unless the host name says otherwise."""
+    if isinstance(launch.outcome, Replace):
+        return hostnames.is_of_pod(launch.started_on or "", pod.ref)
+    return launch.may_have_run_in(pod.ref)
 
 
 def verdict(task: Retries, most: int) -> tuple[str, str] | None:

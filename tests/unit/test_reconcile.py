@@ -231,6 +231,10 @@ CASES = {
         launch(QUEUED, pod(replace(UNPLACED, node="a"), done=(PodAction.WITHDRAW_CLAIM,)), outcome=PASSED_ON),
         act("DELETE_UNSTARTED", check_owner=True),
     ),
+    "a warm pod whose status lags may have run a turn that has been deferred already": (
+        launch(QUEUED, pod(replace(UNPLACED, node="a")), intent=Intent.WITHDRAW, read_before_withdrawal=NOW),
+        READ,
+    ),
     # Adoption
     "an adopted pod from before a deferral does not fail the queued task": (
         launch(QUEUED, pod(SUCCEEDED, 90), workload=None),
@@ -341,3 +345,10 @@ def test_pending_pod_of_an_adopted_task_that_has_ended_is_kept_if_a_worker_has_b
     ended = instance("failed", hostname="10.0.0.1")._replace(heartbeat_at=EPOCH + timedelta(seconds=seconds))
     record_task_instance(adopted, ended, POLICY, NOW, 0)
     assert reconcile(adopted, POLICY, NOW) == expected
+
+
+@pytest.mark.parametrize(("host", "is_given_back"), [("ours", True), ("airflow-warm-other", False), ("10", False)])
+def test_eviction_of_a_replaced_pod_gives_a_try_back_only_if_the_task_ran_there(host, is_given_back):
+    evicted = launch(None, pod(WARM, taken_away_since=99), outcome=PASSED_ON, started_on=host, disruption_audited=True)
+    policy = dataclasses.replace(POLICY, records_disruptions=True, disruption_retries=1)
+    assert (reconcile(evicted, policy, NOW) is Request.GIVE_TRY_BACK) == is_given_back
