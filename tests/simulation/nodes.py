@@ -37,6 +37,8 @@ class Nodes:
         if name in self.containers:
             self.containers[name].update(new)
             self._check_claim(old, new)
+            if new is None:  # a foreseen pod's name can come again
+                del self.containers[name]
         if not (old and new) or new["status"]["phase"] != old["status"]["phase"]:
             self.world.later(0.01, self._place)
 
