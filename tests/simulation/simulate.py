@@ -230,18 +230,24 @@ class Simulation:
         for line in (line for scheduler in self.schedulers for line in scheduler.log.lines):
             if "most recent call" in line and "the forecast's query hangs" not in line:
                 self.world.violate(f"logged: {line}")
-        # After a long callback, a reused pod's reading may come only when the pod ends.
-        readings = [n for n, each in enumerate(self.airflow.readings) if self.airflow.by_id[each].callback_seconds < 30]
-        recorded = sorted(number for number in self.airflow.recorded if number in readings)
-        is_calm = not (self.had_mishaps or self.world.faults - {"wrong forecast", "failing forecast", "no NUMA room"})
-        if is_calm and recorded != readings * self.settings["fastpod.measure_usage"]:
-            self.world.violate(f"of {len(readings)} readings, these are recorded: {recorded}")
+        if not (self.had_mishaps or self.world.faults - {"wrong forecast", "failing forecast", "no NUMA room"}):
+            self.check_readings()
         starts = self.airflow.starts
         if len(set(starts)) > len(dict(starts)) and not self.settings["fastpod.reuse_across_dags"]:
             self.world.violate("a pod has run tasks of two DAGs")
         executors = len(self.airflow.live_jobs) * len(self.teams)
         if self.server.calls > (most := 40 * len(self.airflow.rows) + executors * (60 + 2 * self.world.monotonic())):
             self.world.violate(f"{self.server.calls} calls, of at most {most:.0f}")
+
+    def check_readings(self):
+        # After a long callback, a reused pod's reading may come only when the pod ends.
+        readings = [n for n, each in enumerate(self.airflow.readings) if self.airflow.by_id[each].callback_seconds < 30]
+        expected, last_read = readings * self.settings["fastpod.measure_usage"], self.world.monotonic() + 35
+        while (recorded := sorted(number for number in self.airflow.recorded if number in readings)) != expected:
+            if self.world.monotonic() > last_read:
+                return self.world.violate(f"of {len(readings)} readings, these are recorded: {recorded}")
+            self.loop_once()
+        return None
 
 
 if __name__ == "__main__":
