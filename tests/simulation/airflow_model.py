@@ -38,6 +38,7 @@ class Row:
     hostname: str = ""
     heartbeat_at: datetime | None = None
     was_revoked: bool = False
+    had_slow_pod: bool = False
     was_disrupted: bool = False  # by the seed's doing, so that it may fail
     outcomes: list = field(default_factory=list)
 
@@ -128,6 +129,8 @@ class AirflowModel:
             if not row.was_disrupted:
                 self.world.violate(f"{row.task_id} was healthy, and is failed: {cause}")
             is_due = row.retries and len(row.given_back) < self.disruption_retries and "Eviction" in cause
+            # An address does not say which of two live pods has begun the task.
+            is_due = is_due and not (self.has_ip_hostnames and row.had_slow_pod)
             if is_due and try_number in row.evicted and try_number not in row.given_back:
                 self.world.violate(f"{row.task_id} has spent a try on an eviction")
             self.fail(row)
@@ -219,6 +222,8 @@ class AuditLogModel:
     def add(self, entries):
         for task, event, text, fields in entries:
             self.world.note(f"{task.name.task_id}: {event}: {text}")
+            if "has not started the task within" in text:
+                self._airflow.by_id[task.id].had_slow_pod = True
             if event == USAGE:
                 self._airflow.recorded.append(number := fields["peak_memory_bytes"])
                 if self._airflow.readings[number] != task.id:
