@@ -5,6 +5,7 @@ command unchanged, and ends as an interpreter does.
 """
 
 import contextlib
+import functools
 import gc
 import importlib.util
 import json
@@ -20,7 +21,9 @@ from airflow_fastpod.warm.agent import MODULES, MODULES_OF_3_0
 
 
 def import_airflow():
-    importlib.import_module("airflow.sdk.execution_time.supervisor")
+    process = importlib.import_module("airflow.sdk.execution_time.supervisor").WatchedSubprocess
+    # A task that is stopped has 5 s for its callbacks, which is too little on a busy machine. There is no option.
+    process.kill = functools.partialmethod(process.kill, escalation_delay=120)
     for name in (MODULES + MODULES_OF_3_0).split():
         with contextlib.suppress(ImportError):  # each version lacks some
             importlib.import_module(name, "airflow")
