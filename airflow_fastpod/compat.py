@@ -29,7 +29,7 @@ from sqlalchemy import null
 # The oldest and newest releases that the test matrix covers.
 TESTED_VERSIONS = {
     "apache-airflow": ("3.0.6", "3.4.0b2"),
-    "apache-airflow-providers-cncf-kubernetes": ("10.7.0", "12.0.0"),
+    "apache-airflow-providers-cncf-kubernetes": ("10.7.0", "12.1.0"),
 }
 
 # Client 36 and later generate pydantic models, which also accept snake_case keys in a template.
@@ -272,11 +272,13 @@ def _workload_types() -> Any:
     return _first_available("airflow.executors.workloads.base.WorkloadType")
 
 
-def accept_callbacks(executor: Any) -> None:
+def accept_tasks_and_callbacks(executor: Any) -> None:
+    """Accept no other workload, whatever the inherited class does. From provider 12.1 it takes connection tests."""
     if hasattr(executor, "supported_workload_types"):
-        executor.supported_workload_types |= {_workload_types().EXECUTE_CALLBACK}
+        types = _workload_types()
+        executor.supported_workload_types = frozenset({types.EXECUTE_TASK, types.EXECUTE_CALLBACK})
     else:
-        executor.supports_callbacks = WORKER_RUNS_CALLBACKS
+        executor.supports_callbacks, executor.supports_connection_test = WORKER_RUNS_CALLBACKS, False
 
 
 def is_callback(workload: object) -> bool:

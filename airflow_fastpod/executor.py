@@ -44,7 +44,7 @@ class FastPodKubernetesExecutor(KubernetesExecutor):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
         compat.stop_stock_manager(self)
-        compat.accept_callbacks(self)
+        compat.accept_tasks_and_callbacks(self)
         self._safe_log = Log(lambda: self.log)
         self._heartbeat: Heartbeat | None = None
         self._started_in: int | None = None

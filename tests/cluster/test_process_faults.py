@@ -10,10 +10,12 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from airflow.providers.cncf.kubernetes.executors.kubernetes_executor import KubernetesExecutor
+from airflow.utils.session import create_session
 
 from airflow_fastpod.lifecycle.records import Stage
 from airflow_fastpod.pods.sample_workload import make_workload
 from tests.support import airflow_actions, kubelet
+from tests.support.airflow_actions import row_of
 from tests.support.fault_proxy import CUT, LOSE_REPLY, Delay, first, refusal
 from tests.support.rig import label
 from tests.support.versions import AIRFLOW
@@ -34,12 +36,11 @@ def test_adoption_survives_a_failed_patch_and_pods_that_finish_meanwhile(start, 
     new = start()
     proxy.rule = first(2, "PATCH", fault)
     assert new.adopt() == 1
-    queued_at = dict(new.sql("SELECT id::text, queued_dttm FROM task_instance"))
+    with create_session() as session:
+        queued_at = [row_of(task, session).queued_dttm for task in tasks[:3]]
     again = [
-        SimpleNamespace(
-            key=task.ti.key, id=task.ti.id, queued_by_job_id=old.job, queued_dttm=queued_at[str(task.ti.id)]
-        )
-        for task in tasks[:3]
+        SimpleNamespace(key=task.ti.key, id=task.ti.id, queued_by_job_id=old.job, queued_dttm=time)
+        for task, time in zip(tasks, queued_at, strict=False)
     ]
     assert new.executor.try_adopt_task_instances(again) == [], "Airflow may repeat the call"
     new.succeed(tasks[:2])
