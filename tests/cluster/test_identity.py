@@ -158,7 +158,7 @@ def test_live_pods_of_release_0_1_0_are_adopted_and_finished(start, proxy):
     """The data holds pods as that release made them, less their tokens."""
     saved = json.loads((DATA / "pods-of-0.1.0.json").read_text())
     saved["meshed"]["spec"]["containers"].insert(0, PROXY)
-    dead, rig = start(), start({"fastpod.sidecar_grace_period": 0.1})
+    dead, rig = start(), start()
     dead.die()
     tasks = {}
     for name, pod in saved.items():
