@@ -60,7 +60,7 @@ def _has_run_in(launch: Launch, pod: PodRecord) -> bool:
     """Once a pod has been replaced, the worker is taken for its successor's unless the host name says otherwise."""
     if isinstance(launch.outcome, Replace):
         return hostnames.is_of_pod(launch.started_on or "", pod.ref)
-    return launch.may_have_run_in(pod.ref)
+    return not launch.is_taken_back and launch.may_have_run_in(pod.ref)  # or else the worker is the next try's
 
 
 def verdict(task: Retries, most: int) -> tuple[str, str] | None:

@@ -347,8 +347,17 @@ def test_pending_pod_of_an_adopted_task_that_has_ended_is_kept_if_a_worker_has_b
     assert reconcile(adopted, POLICY, NOW) == expected
 
 
-@pytest.mark.parametrize(("host", "is_given_back"), [("ours", True), ("airflow-warm-other", False), ("10", False)])
-def test_eviction_of_a_replaced_pod_gives_a_try_back_only_if_the_task_ran_there(host, is_given_back):
-    evicted = launch(None, pod(WARM, taken_away_since=99), outcome=PASSED_ON, started_on=host, disruption_audited=True)
+@pytest.mark.parametrize(
+    ("facts", "is_given_back"),
+    [
+        ({"outcome": PASSED_ON, "started_on": "ours"}, True),
+        ({"outcome": PASSED_ON, "started_on": "airflow-warm-other"}, False),
+        ({"outcome": PASSED_ON, "started_on": "10"}, False),
+        ({"outcome": FreeSlot(), "started_on": "10"}, True),
+        ({"outcome": FreeSlot(), "started_on": "10", "is_taken_back": True}, False),
+    ],
+)
+def test_eviction_gives_a_try_back_only_if_it_ran_in_that_pod(facts, is_given_back):
+    evicted = launch(None, pod(WARM, taken_away_since=99), disruption_audited=True, **facts)
     policy = dataclasses.replace(POLICY, records_disruptions=True, disruption_retries=1)
     assert (reconcile(evicted, policy, NOW) is Request.GIVE_TRY_BACK) == is_given_back
