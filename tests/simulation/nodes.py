@@ -34,11 +34,11 @@ class Nodes:
 
     def _on_change(self, old, new):
         name = (new or old)["metadata"]["name"]
+        if old is None:  # a foreseen pod's name can come again
+            self.containers.pop(name, None)
         if name in self.containers:
             self.containers[name].update(new)
             self._check_claim(old, new)
-            if new is None:  # a foreseen pod's name can come again
-                del self.containers[name]
         if not (old and new) or new["status"]["phase"] != old["status"]["phase"]:
             self.world.later(0.01, self._place)
 
