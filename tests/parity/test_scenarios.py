@@ -10,7 +10,7 @@ from tests.parity import waves
 from tests.parity.differences import GAINS
 from tests.parity.run import read_notes
 from tests.parity.scenarios import SCENARIOS
-from tests.parity.site import HERE, OUR_MODES
+from tests.parity.site import HERE, OUR_MODES, WARM_PODS
 from tests.support.versions import AIRFLOW
 
 pytestmark = pytest.mark.timeout(3600)
@@ -46,9 +46,13 @@ def play(site, names):
     def hosts():
         return Counter(note["host"] for note in read_notes(site) if note["text"].endswith("begins"))
 
-    for number in range(5):  # among few scenarios, each task may have found a fresh pod
-        if site.mode == "reused" and max(hosts().values()) == 1:
-            waves.run_quick_task(site, f"again{number}")
+    if site.mode == "reused" and max(hosts().values()) == 1:  # among few scenarios, each may have found a fresh pod
+        # Without room for a refill, no pod is replaced while it runs a task.
+        quota = {"metadata": {"name": "pool"}, "spec": {"hard": {"pods": str(WARM_PODS)}}}
+        site.admin.call("POST", f"/api/v1/namespaces/{site.namespace}/resourcequotas", quota)
+        for number in range(3 * WARM_PODS):
+            if max(hosts().values()) == 1:
+                waves.run_quick_task(site, f"again{number}")
     slots_held = 0 if site.mode == "stock" else site.slots_held()
     return Result(outcomes, slots_held, hosts())
 
