@@ -57,6 +57,7 @@ SETTINGS = {
     **TIMEOUTS,
     "core.executor": f"KubernetesExecutor:{EXECUTOR_PATH}",
     "api.maximum_page_limit": 1000,
+    "core.min_serialized_dag_update_interval": 0,  # or an early edit is not saved
     "core.parallelism": 128,
     "database.sql_alchemy_max_overflow": 40,  # one for each of the API server's threads
     "logging.logging_config_class": "log_store.LOGGING_CONFIG",
