@@ -152,8 +152,8 @@ class WholeAirflow:
         ]
 
     def check_success(self, run_ids: Sequence[str]) -> None:
-        others = "SELECT 1 FROM task_instance WHERE run_id IN %s AND (state != 'success' OR try_number > 1)"
-        if self.sql(others, tuple(run_ids)):
+        others = "SELECT 1 FROM task_instance WHERE run_id IN %s AND (state NOT IN %s OR try_number > 1)"
+        if self.sql(others, tuple(run_ids), ("success", "skipped")):  # a task that is mapped over nothing is skipped
             errors = {self.airflow.last_error(task) for task in self.airflow.tasks() if task.state == "failed"}
             raise self._schedulers[0].failure(f"has tasks that did not succeed at once: {errors}")
 
