@@ -23,6 +23,7 @@ from airflow_fastpod.web.recent import Recent, Result
 
 _CLUSTER_SECONDS = 1.0
 _SLOW_CLUSTER = TaskPods({}, ["The cluster is slow to list pods, so for now reasons come from the audit log."])
+_SLOW_POOL = "The cluster is slow to list warm pods, so for now none is shown."
 _USAGE_REST = 20  # so that an open page keeps the database busy for a twentieth of the time at most
 
 
@@ -60,11 +61,14 @@ class Reports:
         recent.read_within(0, "pool", live.read_pool)
         snapshot = recent.read("snapshot", live.read_snapshot)
         pods = recent.read_within(_CLUSTER_SECONDS, "pods", live.read_pods) or snapshot._replace(value=_SLOW_CLUSTER)
-        pool = recent.read_within(_CLUSTER_SECONDS, "pool", live.read_pool) or snapshot._replace(value=[])
+        pool = recent.read_within(_CLUSTER_SECONDS, "pool", live.read_pool) or snapshot._replace(value=None)
 
         def describe() -> dict[str, Any]:
             summary = live.summarize(pods.value.added_to(snapshot.value), viewer)
-            return {**summary.as_json(), "warm_pods": live.describe_warm_pods(pool.value, viewer)}
+            warm_pods = live.describe_warm_pods(pool.value or [], viewer)
+            if warm_pods and pool.value is None:
+                summary = summary._replace(warnings=[*summary.warnings, _SLOW_POOL])
+            return {**summary.as_json(), "warm_pods": warm_pods}
 
         times = snapshot.read_at, pods.read_at, pool.read_at
         return recent.read((viewer, times), describe)._replace(read_at=min(times))

@@ -1,11 +1,13 @@
-"""What the page's reader tells a user who may read only some DAGs, or not the audit log."""
+"""What the page's reader tells a user who may not read everything, or whose cluster is slow."""
 
 import json
 
 import pytest
 
+from airflow_fastpod.warm.keys import POOL_LABEL
 from airflow_fastpod.web import reports
 from tests.support import kubelet
+from tests.support.fault_proxy import Delay
 from tests.support.warm_pods import COLD
 
 pytestmark = pytest.mark.every_version
@@ -51,6 +53,17 @@ def test_other_dags_change_no_total_and_no_message(warm):
         0,
         1,
     ]
+
+
+def test_pool_that_is_slow_to_list_is_not_shown_as_merely_empty(warm, proxy, monkeypatch):
+    warm(1)
+    warning = "The cluster is slow to list warm pods, so for now none is shown."
+    assert warning not in ask("status", ["mine", "theirs"])[1]["warnings"]
+    monkeypatch.setattr(reports, "_CLUSTER_SECONDS", 1)
+    proxy.rule = lambda call: Delay(before=8) if call.query.get("labelSelector") == POOL_LABEL else None
+    status = ask("status", ["mine", "theirs"])[1]
+    assert status["warm_pods"]["configurations"] == []
+    assert warning in status["warnings"]
 
 
 def test_audit_entries_need_their_own_right(start):
