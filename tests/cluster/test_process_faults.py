@@ -15,7 +15,6 @@ from airflow.utils.session import create_session
 from airflow_fastpod.lifecycle.records import Stage
 from airflow_fastpod.pods.sample_workload import make_workload
 from tests.support import airflow_actions, kubelet
-from tests.support.airflow_actions import row_of
 from tests.support.fault_proxy import CUT, LOSE_REPLY, Delay, first, refusal
 from tests.support.rig import label
 from tests.support.versions import AIRFLOW
@@ -37,7 +36,7 @@ def test_adoption_survives_a_failed_patch_and_pods_that_finish_meanwhile(start, 
     proxy.rule = first(2, "PATCH", fault)
     assert new.adopt() == 1
     with create_session() as session:
-        queued_at = [row_of(task, session).queued_dttm for task in tasks[:3]]
+        queued_at = [airflow_actions.row_of(task, session).queued_dttm for task in tasks[:3]]
     again = [
         SimpleNamespace(key=task.ti.key, id=task.ti.id, queued_by_job_id=old.job, queued_dttm=time)
         for task, time in zip(tasks, queued_at, strict=False)

@@ -121,7 +121,7 @@ class _Trial:
         self._site.trigger(dag_id, run_id := secrets.token_hex(4), width=width)
         time.sleep(0.7)  # each query would take CPU from the task that is starting
         self._site.wait_for_runs([run_id], pause=1 if width else 0.15)
-        return self._site.tasks([run_id])
+        return self._site.tasks([run_id], may_skip=not width)  # a task that is mapped over nothing is skipped
 
     def _pods_have_settled(self) -> bool:
         """Whether no pod is starting or working, and every warm pod is at hand."""

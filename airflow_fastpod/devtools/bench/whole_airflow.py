@@ -137,7 +137,7 @@ class WholeAirflow:
 
         self._schedulers[0].wait_until(now_or_later, what, TIMEOUT_SECONDS)
 
-    def tasks(self, run_ids: Sequence[str]) -> list[TaskTimes]:
+    def tasks(self, run_ids: Sequence[str], may_skip: bool = False) -> list[TaskTimes]:
         """Return the times of these runs' tasks, and check that each ran exactly once."""
         lines = (self.airflow.home / "starts").read_text().splitlines()
         starts = [fields for fields in map(json.loads, lines) if fields[2] in run_ids]
@@ -145,15 +145,15 @@ class WholeAirflow:
         rows = self.sql(_TASKS, tuple(run_ids))
         if not len(starts) == len(first_lines) == len(rows):
             raise self._schedulers[0].failure("did not run each task exactly once")
-        self.check_success(run_ids)
+        self.check_success(run_ids, may_skip)
         return [
             TaskTimes(row[0], row[1], row[4].timestamp(), first_lines[row[:4]], row[5].timestamp(), *row[6:])
             for row in rows
         ]
 
-    def check_success(self, run_ids: Sequence[str]) -> None:
+    def check_success(self, run_ids: Sequence[str], may_skip: bool = False) -> None:
         others = "SELECT 1 FROM task_instance WHERE run_id IN %s AND (state NOT IN %s OR try_number > 1)"
-        if self.sql(others, tuple(run_ids), ("success", "skipped")):  # a task that is mapped over nothing is skipped
+        if self.sql(others, tuple(run_ids), ("success", "skipped") if may_skip else ("success",)):
             errors = {self.airflow.last_error(task) for task in self.airflow.tasks() if task.state == "failed"}
             raise self._schedulers[0].failure(f"has tasks that did not succeed at once: {errors}")
 
