@@ -138,8 +138,11 @@ def _clean_up_live(launch: Launch, pod: PodRecord, policy: Policy, now: float) -
             return Request.READ_TASK_INSTANCE
         instance = launch.task_instance
         may_start_it = launch.intent is Intent.NONE and instance is not None and instance.state in ACTIVE_STATES
-        if not launch.may_have_run_in(pod.ref) and (is_unstarted or not may_start_it):
-            return act(launch, pod, PodAction.DELETE_UNSTARTED if is_unstarted else PodAction.DELETE, policy, now)
+        if not launch.may_have_run_in(pod.ref):
+            if is_unstarted:
+                return _delete_unstarted(launch, pod, policy, now)
+            if not may_start_it:
+                return act(launch, pod, PodAction.DELETE, policy, now)
     return act(launch, pod, PodAction.ADOPT, policy, now) if pod.is_being_adopted else WAIT
 
 
@@ -159,13 +162,22 @@ def _clean_up_warm(launch: Launch, pod: PodRecord, policy: Policy, now: float) -
     if now < (settled := pod.done_at + policy.timeouts.exit_grace):  # the claim may be on its way to the container
         return WaitUntil(settled)
     if is_unstarted and not launch.may_have_run_in(pod.ref):  # it may never start, and so never see the withdrawal
-        return read_after(launch, settled, now) or act(launch, pod, PodAction.DELETE_UNSTARTED, policy, now)
+        return read_after(launch, settled, now) or _delete_unstarted(launch, pod, policy, now)
     if pod.refusals.get(PodAction.DELETE_IDLE, 0) < _MOST_IDLE_CHECKS:
         return act(launch, pod, PodAction.DELETE_IDLE, policy, now)
     # It is busy. If that is with this task after all, live logs need the labels to stay.
     if launch.task_instance and launch.task_instance.state == "queued":
         return read_after(launch, launch.read_at + policy.timeouts.task_recheck, now) or WAIT
     return WAIT
+
+
+def _delete_unstarted(launch: Launch, pod: PodRecord, policy: Policy, now: float) -> Action:
+    """A later turn or try overwrites the host name. Then only the pod's status can show that it has run the task."""
+    is_same_turn = launch.task_instance and launch.task_instance.queued_at == launch.task.queued_at
+    may_be_overwritten = launch.started_on is not None and not is_same_turn
+    if may_be_overwritten and now < (settled := (launch.inactive_since or 0) + policy.timeouts.stale_running):
+        return WaitUntil(settled)
+    return act(launch, pod, PodAction.DELETE_UNSTARTED, policy, now)
 
 
 def end_idle_pod(state: PodState) -> PodAction | None:

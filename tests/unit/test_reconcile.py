@@ -347,6 +347,17 @@ def test_pending_pod_of_an_adopted_task_that_has_ended_is_kept_if_a_worker_has_b
     assert reconcile(adopted, POLICY, NOW) == expected
 
 
+@pytest.mark.parametrize(("state", "outcome"), [(PENDING, FreeSlot()), (replace(UNPLACED, node="a"), PASSED_ON)])
+@pytest.mark.parametrize("later", [{"queued_at": EPOCH + timedelta(seconds=5)}, {"has_new_id": True}])
+def test_pod_has_time_to_show_its_start_if_a_later_worker_has_overwritten_the_host_name(state, outcome, later):
+    done = (PodAction.WITHDRAW_CLAIM, PodAction.MARK_REPLACED)
+    lagging = launch(QUEUED, pod(state, done=done), outcome=outcome)
+    ended = instance("success", hostname="airflow-warm-other")._replace(heartbeat_at=EPOCH + timedelta(seconds=6))
+    record_task_instance(lagging, ended._replace(**later), POLICY, NOW, 0)
+    assert reconcile(lagging, POLICY, NOW) == WaitUntil(NOW + 30)
+    assert reconcile(lagging, POLICY, NOW + 30) == act("DELETE_UNSTARTED", check_owner=True)
+
+
 @pytest.mark.parametrize(
     ("facts", "is_given_back"),
     [
