@@ -143,9 +143,11 @@ class WholeAirflow:
         starts = [fields for fields in map(json.loads, lines) if fields[2] in run_ids]
         first_lines = {tuple(fields[:4]): fields[4] for fields in starts}
         rows = self.sql(_TASKS, tuple(run_ids))
-        if not len(starts) == len(first_lines) == len(rows):
-            raise self._schedulers[0].failure("did not run each task exactly once")
+        if len(starts) > len(first_lines):
+            raise self._schedulers[0].failure(f"has begun {len(first_lines)} tasks {len(starts)} times")
         self.check_success(run_ids, may_skip)
+        if len(starts) != len(rows):
+            raise self._schedulers[0].failure(f"has begun {len(starts)} of {len(rows)} tasks")
         return [
             TaskTimes(row[0], row[1], row[4].timestamp(), first_lines[row[:4]], row[5].timestamp(), *row[6:])
             for row in rows
