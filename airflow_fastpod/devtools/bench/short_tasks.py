@@ -21,7 +21,9 @@ _REUSE = WARM_REUSED.having(warm_pods=_FEW_PODS, reuse_across_dags=True)
 
 
 def reuse(scenario: Scenario) -> None:
-    site = WholeAirflow(scenario, {"core.parallelism": _SLOTS, "scheduler.scheduler_idle_sleep_time": 0.1})
+    # So many pods starve the API server of a small machine, and a worker that gives up on it fails its task.
+    patience = {"workers.execution_api_timeout": 120}
+    site = WholeAirflow(scenario, {"core.parallelism": _SLOTS, "scheduler.scheduler_idle_sleep_time": 0.1, **patience})
     for dag_id, tasks in {"first": 1, **{f"short_{number}": _TASKS_PER_DAG for number in range(_DAGS)}}.items():
         (site.airflow.home / "dags" / f"{dag_id}.py").write_text(NOTE_START + _DAG.format(dag_id=dag_id, tasks=tasks))
     site.airflow.run_commands(["dags", "reserialize"])
