@@ -278,7 +278,8 @@ def test_schedulers_remove_only_their_own_pods_until_one_dies(warm, start):
     start_on(theirs, *tasks, running)
     theirs.until(lambda: len(idle_pods(theirs)) == 2)
     theirs.die()
-    heir = start({"fastpod.warm_pods": 1})
+    # A create that was on its way can land after the first sweep.
+    heir = start({"fastpod.warm_pods": 1, "scheduler.orphaned_tasks_check_interval": 0.5})
     assert heir.adopt() == 0
     heir.until(lambda: not idle_pods(theirs) and label(heir.pod_of(*tasks), "airflow-worker") == str(heir.job))
     assert not is_gone(ours, our_pod)
